@@ -1,0 +1,3 @@
+from regblock.cli.main import main
+
+main(prog_name="regblock")

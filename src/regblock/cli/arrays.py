@@ -1,0 +1,102 @@
+"""Arrays on the command line: `--input` and `--output` files, and sample inputs."""
+
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+
+from regblock.dtypes import Array
+from regblock.errors import InputError
+from regblock.source import Argument
+
+SAMPLE_BATCH, SAMPLE_EXTENT = 1, 16
+
+input_option = click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="FILE.npz | NAME=FILE.npy",
+    help="Inputs. Without any, samples are made.",
+)
+dimension_option = click.option(
+    "--dim", "dimensions", multiple=True, metavar="NAME=N", help="An extent of the samples."
+)
+
+
+def _load(name: str, file: str) -> dict[str, Array]:
+    try:
+        loaded = np.load(Path(file).expanduser(), allow_pickle=False)
+        if isinstance(loaded, np.ndarray) != bool(name):
+            form = f"NAME={file}" if isinstance(loaded, np.ndarray) else file
+            raise InputError(
+                f"{file} holds {'one unnamed array' if not name else 'named arrays'}; give it as --input {form}"
+            )
+        return {name: loaded} if name else dict(loaded)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"can't read {file}: {error.strerror or error}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{file} is damaged, or is not a .npy or .npz file of numbers") from error
+
+
+def read_inputs(specifications: Sequence[str]) -> dict[str, Array]:
+    feed: dict[str, Array] = {}
+    for specification in specifications:
+        is_named = "=" in specification and not Path(specification).exists()
+        arrays = _load(*specification.split("=", 1)) if is_named else _load("", specification)
+        if repeated := arrays.keys() & feed.keys():
+            raise InputError(f"input {min(repeated)!r} is given twice")
+        feed |= arrays
+    return feed
+
+
+def sample_inputs(arguments: Sequence[Argument], dimensions: Sequence[str]) -> dict[str, Array]:
+    """Seeded noise for floats, and ones for the rest: valid as token ids, as masks and nearly always as indices."""
+    declared = sorted({extent for each in arguments for extent in each.shape or () if isinstance(extent, str)})
+    sizes: dict[object, int] = {}
+    for dimension in dimensions:
+        name, _, size = (part.strip() for part in dimension.rpartition("="))
+        if not size.isdecimal() or name not in declared:
+            raise InputError(
+                f"--dim takes NAME=N, not {dimension!r}; the model's names are: {', '.join(declared) or 'none'}"
+            )
+        sizes[name] = int(size)
+    random, feed = np.random.default_rng(0), {}
+    for each in arguments:
+        if each.shape is None:
+            raise InputError(f"input {each.name!r} declares no shape, so no sample can be made; give it with --input")
+        shape = []
+        for axis, extent in enumerate(each.shape):
+            usual = SAMPLE_EXTENT if axis else SAMPLE_BATCH
+            shape.append(
+                extent if isinstance(extent, int) else usual if extent is None else sizes.setdefault(extent, usual)
+            )
+        try:
+            values = (
+                random.standard_normal(shape, np.float32) if "float" in str(each.dtype) else np.ones(shape, np.int8)
+            )
+        except (MemoryError, ValueError):
+            raise InputError(f"a sample of shape {shape} for input {each.name!r} doesn't fit in memory") from None
+        feed[each.name] = np.asarray(values, each.dtype)
+    return feed
+
+
+def feed_for(arguments: Sequence[Argument], inputs: Sequence[str], dimensions: Sequence[str]) -> dict[str, Array]:
+    if inputs and dimensions:
+        raise InputError("--dim sizes the sample inputs, so it can't be used with --input")
+    return read_inputs(inputs) if inputs else sample_inputs(arguments, dimensions)
+
+
+def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+    """An .npz file, which replaces an older one only once it is whole. `np.savez` would take "file" for its own."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        with zipfile.ZipFile(temporary := Path(folder, path.name), "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+        temporary.replace(path)

@@ -1,0 +1,48 @@
+"""Writing to the terminal. Results go to standard output, and progress to standard error."""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+from rich.console import Console
+
+from regblock import progress
+
+_QUIET_SECONDS = 1.0  # without a terminal, a stage is only mentioned once it has taken this long
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Write only JSON to standard output.")
+
+
+def printable(text: str) -> str:
+    """Names come from models, so control characters in them are shown, not obeyed."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def print_json(record: object) -> None:
+    click.echo(json.dumps(record, indent=2))
+
+
+@contextmanager
+def _stage(description: str) -> Iterator[None]:
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status(description):
+            yield
+        return
+    timer = threading.Timer(_QUIET_SECONDS, click.echo, [f"{description}..."], {"err": True})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    token = progress.DISPLAY.set(_stage)
+    try:
+        yield
+    finally:
+        progress.DISPLAY.reset(token)

@@ -1,0 +1,69 @@
+"""`regblock run`."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from regblock.cli.arrays import dimension_option, feed_for, input_option, write_outputs
+from regblock.cli.console import json_option, print_json, printable
+from regblock.errors import InputError
+from regblock.executable import Executable
+from regblock.feeds import checked_feed
+from regblock.progress import stage
+from regblock.runtime.device import choose_device
+from regblock.runtime.native import checked_threads
+from regblock.source import Source
+
+
+def _check_destination(output: Path, read: Sequence[str]) -> None:
+    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
+        raise InputError(f"can't write {output}: it must be a file in a folder that exists")
+    files = [Path(name) for each in read for name in (each, each.partition("=")[2])]
+    if output.exists() and any(file.is_file() and file.samefile(output) for file in files):
+        raise InputError(f"{output} is also read by this command; choose another --output")
+
+
+@click.command("run")
+@click.argument("model")
+@input_option
+@dimension_option
+@click.option("--output", type=click.Path(path_type=Path), metavar="FILE.npz", help="Where to write the outputs.")
+@click.option("--target", default="native", help="The instruction set. One of another architecture runs under QEMU.")
+@click.option("--threads", type=int, default=0, help="By default, one for each core.")
+@json_option
+def command(
+    model: str,
+    inputs: Sequence[str],
+    dimensions: Sequence[str],
+    output: Path | None,
+    target: str,
+    threads: int,
+    as_json: bool,
+) -> None:
+    """Run MODEL, an .onnx file or hf:OWNER/REPO/PATH, once."""
+    device, source = choose_device(target), Source(model)
+    feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
+    if output is not None:
+        _check_destination(output, [model, *inputs])
+    executable = Executable(source, device, checked_threads(threads))
+    with stage("Running"):
+        start = time.perf_counter()
+        results = executable.run(feed)
+        seconds = time.perf_counter() - start
+    outputs = {argument.name: array for argument, array in zip(source.outputs, results, strict=True)}
+    if output is not None:
+        write_outputs(output, outputs)
+    is_emulated = device.launcher is not None
+    if as_json:
+        described = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()}
+        record = {"target": device.target, "emulated": is_emulated, "sample_inputs": not inputs, "outputs": described}
+        return print_json(record | {"seconds": None if is_emulated else seconds})
+    for label, arrays in (("sample input", {} if inputs else feed), ("output", outputs)):
+        for name, array in arrays.items():
+            click.echo(f"{label} {printable(name)}: {array.dtype.name} {list(array.shape)}")
+    how = "under emulation" if is_emulated else f"in {seconds * 1e3:.3g} ms (a first request)"
+    click.echo(
+        f"Ran on {device.target} {how}. " + (f"Wrote {output}." if output else "Give --output to keep the outputs.")
+    )

@@ -1,0 +1,1 @@
+"""Joins the stages. It is imported only when the cache can't serve a program."""

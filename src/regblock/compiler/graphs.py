@@ -1,0 +1,42 @@
+"""The whole way from a graph to a library."""
+
+from regblock.graph.core import Graph
+from regblock.graph.sources import Input
+from regblock.lang.machine import Caches
+from regblock.lower.library import Generated, generate
+from regblock.lower.plan import Plan
+from regblock.lower.planner import is_claimed
+from regblock.passes.pipeline import optimise
+from regblock.progress import stage
+from regblock.runtime.device import Device
+from regblock.runtime.program import EntryPoint, Port
+from regblock.runtime.store import Compiled
+from regblock.targets.target import Target, make_target
+from regblock.toolchain import clang, linker
+
+
+def target_of(device: Device) -> Target:
+    return make_target(device.target, device.caches and Caches(*device.caches))
+
+
+def generate_code(graph: Graph, target: Target, optimistic: bool = True) -> Generated:
+    with stage("Generating kernels"):
+        return generate(optimise(graph, optimistic, is_claimed), target)
+
+
+def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Compiled:
+    target = target_of(device)
+    generated = generate_code(graph, target, optimistic)
+    with stage(f"Compiling for {device.target}"):
+        library = linker.link(clang.objects(generated.units, device.architecture, target.flags), device.architecture)
+    entries = {
+        name: EntryPoint(library, f"regblock_{name}", *_ports(plan), generated.messages[name])
+        for name, plan in generated.plans.items()
+    }
+    return Compiled(entries, {name: generated.constants(name) for name in entries})
+
+
+def _ports(plan: Plan) -> tuple[list[Port], list[Port]]:
+    sources = [tensor.operation for tensor in plan.inputs if isinstance(tensor.operation, Input)]
+    inputs = [Port(source.name, source.dtype, len(source.shape), source.strided) for source in sources]
+    return inputs, [Port("", output.buffer.dtype, len(output.shape)) for output in plan.outputs if output.buffer]

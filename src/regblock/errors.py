@@ -1,0 +1,29 @@
+"""Everything that regblock raises on purpose. Each message names its cause and, where there is one, the fix."""
+
+
+class Error(Exception):
+    """The base of every error that regblock raises."""
+
+
+class ModelError(Error):
+    """The model can't be read, or contradicts itself."""
+
+
+class UnsupportedError(ModelError):
+    """The model is valid, but uses something that regblock doesn't implement or is past a stated limit."""
+
+
+class InputError(Error, ValueError):
+    """An argument has the wrong name, type, shape or value."""
+
+
+class TargetError(Error):
+    """The target is unknown, or can't run on this machine."""
+
+
+class ToolchainError(Error):
+    """The compiler, the linker or the emulator failed."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A request needed more memory than the process could get."""

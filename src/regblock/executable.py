@@ -1,0 +1,89 @@
+"""A model on a device: its compiled variants, and the choice among them for a request."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from regblock.dtypes import Array
+from regblock.errors import UnsupportedError
+from regblock.runtime.device import Device
+from regblock.runtime.program import NeedsGeneralCode, Program
+from regblock.runtime.store import Compiled, load_program
+from regblock.source import Source
+from regblock.variants import NeedsValues, Variant
+
+MOST_VARIANTS = 32
+LARGEST_SPECIALISED_INPUT = 4096  # elements
+
+
+class Executable:
+    """`usual` serves ordinary requests. It is None if nothing can be compiled until a request has been seen."""
+
+    def __init__(self, source: Source, device: Device, threads: int) -> None:
+        self.source, self.device, self.threads = source, device, threads
+        self._programs: OrderedDict[Variant, Program] = OrderedDict()
+        self._specialised: frozenset[str] = frozenset()
+        self._lock = threading.Lock()
+        self.usual: Program | None = None
+        if all(argument.shape is not None for argument in source.inputs):
+            self.usual = self._program(Variant(), {})
+        else:
+            from regblock.frontend.nodes import refuse_unsupported
+
+            refuse_unsupported(source.model)
+        source.forget_model()
+
+    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+        """`feed` has been checked against the model's inputs."""
+        optimistic = True
+        while True:
+            program = self._program(replace(self._variant(feed), optimistic=optimistic), feed)
+            try:
+                if program is not None:
+                    return program.run(*(feed[port.name] for port in program.entry.inputs))
+            except NeedsGeneralCode:
+                assert optimistic
+                optimistic = False
+
+    def _variant(self, feed: Mapping[str, Array]) -> Variant:
+        arguments = [each for each in (*self.source.inputs, *self.source.overridable) if each.name in feed]
+        values = []
+        for name in sorted(self._specialised & feed.keys()):
+            if feed[name].size > LARGEST_SPECIALISED_INPUT:
+                limit = LARGEST_SPECIALISED_INPUT
+                raise UnsupportedError(
+                    f"input {name!r} decides a rank or an axis, so it may have at most {limit} elements"
+                )
+            values.append((name, feed[name].shape, np.asarray(feed[name], feed[name].dtype.name).tobytes()))
+        return Variant(
+            ranks=tuple((each.name, feed[each.name].ndim) for each in arguments if each.shape is None),
+            values=tuple(values),
+            overridden=tuple(each.name for each in self.source.overridable if each.name in feed),
+        )
+
+    def _program(self, variant: Variant, feed: Mapping[str, Array]) -> Program | None:
+        """None if the values of more inputs turn out to be needed."""
+
+        def compile_variant() -> Compiled:
+            from regblock.compiler.models import compile_model
+
+            try:
+                return compile_model(self.source.model, variant, self.device, {name: feed[name].shape for name in feed})
+            finally:
+                self.source.forget_model()
+
+        with self._lock:
+            if variant not in self._programs:
+                identity = (self.source.identity, variant)
+                try:
+                    self._programs[variant] = load_program(identity, self.device, self.threads, compile_variant)
+                except NeedsValues as need:
+                    self._specialised |= need.names
+                    return None
+                if len(self._programs) > MOST_VARIANTS:
+                    self._programs.popitem(last=False)
+            self._programs.move_to_end(variant)
+            return self._programs[variant]

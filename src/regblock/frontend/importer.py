@@ -1,0 +1,101 @@
+"""Builds the graph of a model."""
+
+import numpy as np
+
+from regblock.dtypes import DType
+from regblock.errors import ModelError, UnsupportedError
+from regblock.frontend.loading import Model, describe
+from regblock.frontend.nodes import Scope, refuse_unsupported
+from regblock.graph.core import Builder, Graph, Tensor, constraints, make
+from regblock.graph.sources import Input, constant, given_extent
+from regblock.shapes import extents
+from regblock.shapes.guards import Constraints
+from regblock.shapes.polynomial import Atom, Extent
+from regblock.variants import Variant
+
+_MOST_ROUNDS = 4
+
+
+def import_model(model: Model, variant: Variant) -> Graph:
+    """An optimistic import starts from the extents' declared names, and starts again when operators show it more
+    that must be equal. Each such equality is an assumption, checked at run time."""
+    refuse_unsupported(model)
+    importer = _Importer(model, variant)
+    if variant.optimistic:
+        equalities = importer.declared_equalities()
+        try:
+            for _ in range(_MOST_ROUNDS):
+                graph, learnt = importer.build(True, equalities)
+                if learnt == equalities:
+                    break
+                equalities = learnt
+            return graph
+        except UnsupportedError:
+            raise
+        except ModelError:
+            pass  # the assumptions may be what is contradictory; if the model is, the general import says so
+    return importer.build(False, {})[0]
+
+
+class _Importer:
+    def __init__(self, model: Model, variant: Variant) -> None:
+        self.model, self.variant = model, variant
+        graph = model.proto.graph
+        self.initializers = {
+            each.name: model.array(each) for each in graph.initializer if each.name not in variant.overridden
+        }
+        self.inputs = [describe(value) for value in graph.input if value.name not in self.initializers]
+        ranks = dict(variant.ranks)
+        for each in self.inputs:
+            each["shape"] = [None] * ranks[each["name"]] if each["shape"] is None else each["shape"]
+
+    def declared_equalities(self) -> dict[Atom, Extent]:
+        first: dict[str, Atom] = {}
+        equalities: dict[Atom, Extent] = {}
+        for each in self.inputs:
+            for axis, declared in enumerate(each["shape"]):
+                own = given_extent(each["name"], axis)
+                # Some converters give every unknown extent the same placeholder.
+                if isinstance(declared, str) and declared not in ("?", "-1", "None", "unk"):
+                    if first.setdefault(declared, own) is not own:
+                        equalities[own] = first[declared].extent
+        return equalities
+
+    def build(self, optimistic: bool, equalities: dict[Atom, Extent]) -> tuple[Graph, dict[Atom, Extent]]:
+        unknown = [
+            (each["name"], axis)
+            for each in self.inputs
+            for axis, size in enumerate(each["shape"])
+            if not isinstance(size, int)
+        ]
+        state = Constraints(
+            optimistic, frozenset(given_extent(*place) for place in unknown), equalities=dict(equalities)
+        )
+        with Builder(state).active() as builder:
+            inputs = [self._input(each["name"], DType[each["dtype"]], each["shape"]) for each in self.inputs]
+            for symbol, value in equalities.items():
+                if not state.assume(extents.equal(symbol.extent, value)):
+                    raise ModelError("the extents can't be unified")
+            values = {each["name"]: tensor for each, tensor in zip(self.inputs, inputs, strict=True)}
+            for name, shape, data in self.variant.values:
+                values[name] = constant(np.frombuffer(data, values[name].dtype.numpy).reshape(shape))
+            scope = Scope(self.model, values | {name: constant(array) for name, array in self.initializers.items()})
+            scope.run(self.model.proto.graph.node)
+            return builder.graph(
+                inputs, [scope[value.name] for value in self.model.proto.graph.output]
+            ), state.equalities
+
+    def _input(self, name: str, dtype: DType, declared: list[int | str | None]) -> Tensor:
+        state = constraints()
+        state.origin = f"input {name!r}"
+        shape: list[Extent] = []
+        for axis, size in enumerate(declared):
+            given = given_extent(name, axis)
+            if isinstance(size, int):
+                state.require(
+                    extents.equal(given.extent, size),
+                    f"axis {axis} has extent {{}}, but must have {size}",
+                    given.extent,
+                )
+            shape.append(size if isinstance(size, int) else state.equalities.get(given, given.extent))
+        return make(Input(name, tuple(shape), dtype))

@@ -1,0 +1,121 @@
+"""Reads a model's file, its tensors and its interface."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from regblock.dtypes import Array, DType
+from regblock.errors import ModelError, UnsupportedError
+from regblock.external import external_file
+
+
+def element_type(code: int) -> DType:
+    name = (
+        onnx.TensorProto.DataType.Name(code).lower() if code in onnx.TensorProto.DataType.values() else f"type {code}"
+    )
+    name = {"float": "float32", "double": "float64"}.get(name, name)
+    if name not in DType.__members__:
+        raise UnsupportedError(f"tensors of {name} are not supported")
+    return DType[name]
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from (*[attribute.g] * attribute.HasField("g"), *attribute.graphs)
+
+
+def all_nodes(nodes: Any) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def _external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+@dataclass(frozen=True)
+class Model:
+    """`path` is None for a model given as bytes."""
+
+    proto: onnx.ModelProto
+    path: Path | None
+
+    @staticmethod
+    def read(source: Path | bytes) -> "Model":
+        path = source if isinstance(source, Path) else None
+        content = source.read_bytes() if isinstance(source, Path) else source
+        name = path or "the model"
+        if content.startswith(b"version https://git-lfs"):
+            raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
+        try:
+            proto = onnx.ModelProto.FromString(content)
+        except DecodeError as error:
+            raise ModelError(f"{name} is damaged, cut short or not an ONNX file ({error})") from error
+        if not proto.graph.output or not proto.opset_import:
+            raise ModelError(f"{name} is empty, cut short or not an ONNX file (it has no outputs or no opset)")
+        return Model(proto, path)
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        dtype = element_type(tensor.data_type).numpy
+        try:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return onnx.numpy_helper.to_array(tensor)
+            fields = _external_fields(tensor)
+            file, offset = external_file(self.path, fields.get("location", "")), int(fields.get("offset", 0))
+            stored = np.memmap(file, dtype.newbyteorder("<"), "r", offset, (math.prod(tensor.dims),))
+            return np.asarray(stored, dtype).reshape(tensor.dims)
+        except (ValueError, OSError) as error:
+            raise ModelError(f"the data of tensor {tensor.name!r} is damaged or cut short ({error})") from error
+
+    def _tensors(self) -> Iterator[onnx.TensorProto]:
+        yield from self.proto.graph.initializer
+        for owner in (self.proto.graph, *self.proto.functions):
+            for node in all_nodes(owner.node):
+                yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
+                yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+
+    def interface(self) -> dict[str, Any]:
+        """What a session must know before it compiles anything, as JSON."""
+        proto, graph = self.proto, self.proto.graph
+        initialized = {tensor.name for tensor in graph.initializer}
+        external = (tensor for tensor in self._tensors() if tensor.data_location == onnx.TensorProto.EXTERNAL)
+        return {
+            "inputs": [describe(value) for value in graph.input if value.name not in initialized],
+            "overridable": [describe(value) for value in graph.input if value.name in initialized],
+            "outputs": [describe(value, is_input=False) for value in graph.output],
+            "external": sorted({_external_fields(tensor).get("location", "") for tensor in external}),
+            "metadata": {
+                "producer_name": proto.producer_name,
+                "graph_name": graph.name,
+                "graph_description": graph.doc_string,
+                "domain": proto.domain,
+                "description": proto.doc_string,
+                "version": proto.model_version,
+                "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
+            },
+        }
+
+
+def describe(value: onnx.ValueInfoProto, is_input: bool = True) -> dict[str, Any]:
+    """The shape holds numbers, names and None for unknown extents, and is itself None if the rank is unknown."""
+    kind = value.type.WhichOneof("value")
+    if kind != "tensor_type" and (kind or is_input):
+        raise UnsupportedError(f"{value.name!r} is {(kind or 'untyped').removesuffix('_type')}, and must be a tensor")
+    tensor = value.type.tensor_type
+    shape = [
+        dimension.dim_value
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0
+        else dimension.dim_param or None
+        for dimension in tensor.shape.dim
+    ]
+    dtype = element_type(tensor.elem_type).name if tensor.elem_type or is_input else None
+    return {"name": value.name, "dtype": dtype, "shape": shape if tensor.HasField("shape") else None}

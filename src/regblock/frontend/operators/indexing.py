@@ -1,0 +1,113 @@
+"""Slices and gathers."""
+
+import numpy as np
+
+from regblock.errors import ModelError
+from regblock.frontend.registry import Integers, extents_of, numbers_of, operator
+from regblock.graph import build
+from regblock.graph.core import Tensor, constraints
+from regblock.graph.sources import known
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent
+
+_TO_THE_END = 2**31 - 1  # exporters use this, or anything larger
+
+
+@operator("Slice")
+def slice_axes(
+    x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
+) -> Tensor:
+    firsts, lasts = extents_of(starts), extents_of(ends)
+    chosen = build.axes_of(range(len(firsts)) if axes is None else numbers_of(axes), x.rank)
+    strides = (1,) * len(firsts) if steps is None else extents_of(steps)
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        constraints().require(1 - extents.equal(step, 0), "a step is 0")
+        size, backwards = x.shape[axis], extents.less(step, 0)
+        step = extents.clamp(step, -extents.LARGEST_EXTENT, extents.LARGEST_EXTENT)
+        start, end = _position(start, size, 0, size - backwards), _position(end, size, -backwards, size - backwards)
+        x = build.slice_axis(x, axis, start, extents.maximum(extents.ceiling_divide(end - start, step), 0), step)
+    return x
+
+
+def _position(index: Extent, size: Extent, low: Extent, high: Extent) -> Extent:
+    """`index` counted from the start, and clamped."""
+    if isinstance(index, int) and abs(index) >= _TO_THE_END:
+        if abs(index) > extents.LARGEST_EXTENT or constraints().assume(extents.less(size, abs(index))):
+            return high if index > 0 else extents.minimum(low, high)
+    if index in (1, -1) and high == size and constraints().assume(extents.less(0, size)):  # the first or last element
+        return 1 if index == 1 else size - 1
+    return extents.clamp(extents.select(extents.less(index, 0), index + size, index), low, high)
+
+
+@operator("Split")
+def split_axis(
+    x: Tensor, split: Integers | None = None, *, axis: int, outputs: int, num_outputs: int | None = None
+) -> list[Tensor]:
+    axis = build.axis_of(axis, x.rank)
+    if split is None:
+        each = extents.ceiling_divide(x.shape[axis], outputs)
+        sizes = (*[each] * (outputs - 1), x.shape[axis] - each * (outputs - 1))
+    else:
+        sizes = extents_of(split, (0, extents.LARGEST_EXTENT))
+    for size in sizes:
+        constraints().require(extents.at_most(0, size), "a part would have the extent {}", size)
+    constraints().require_equal(sum(sizes), x.shape[axis], "the parts add up to {}, but the axis has extent {}")
+    return [build.slice_axis(x, axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = build.axis_of(axis, x.rank)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    result_shape, fixed = (*before, *indices.shape, *after), known(indices)
+    if fixed is not None and fixed.size == 1 and indices.dtype.is_integer:
+        return build.reshape(build.index_axis(x, axis, *extents_of(indices)), result_shape)
+    if fixed is not None and fixed.dtype.kind == "i" and np.array_equal(fixed.ravel(), np.arange(fixed.size)):
+        constraints().require(
+            extents.at_most(fixed.size, size), "index {} is out of range for an axis of {}", fixed.size - 1, size
+        )
+        return build.reshape(build.slice_axis(x, axis, 0, fixed.size), result_shape)
+    space = (extents.product(before), indices.size, extents.product(after))
+    chosen = build.reshape(build.checked_index(indices, size), (1, indices.size, 1))
+    table = build.reshape(x, (space[0], size, space[2]))
+    return build.reshape(build.gather(table, (build.iota(space, 0), chosen, build.iota(space, 2))), result_shape)
+
+
+def element_positions(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """The position in `x` that each of `indices` stands for: its own, except along `axis`."""
+    axis = build.axis_of(axis, x.rank)
+    if indices.rank != x.rank:
+        raise ModelError(f"the indices have {indices.rank} axes, but the data {x.rank}")
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if other != axis:
+            constraints().require(extents.at_most(count, size), "the indices span {} of an axis of {}", count, size)
+    own = [build.iota(indices.shape, other) for other in range(x.rank)]
+    return [*own[:axis], build.checked_index(indices, x.shape[axis]), *own[axis + 1 :]]
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return build.gather(x, element_positions(x, indices, axis))
+
+
+def slice_positions(x: Tensor, indices: Tensor, batch: int = 0) -> list[Tensor]:
+    """The positions in `x` of the slices that the last axis of `indices` names, after `batch` shared axes."""
+    depth = indices.shape[-1]
+    if not isinstance(depth, int) or batch + depth > x.rank or not 0 <= batch < indices.rank:
+        raise ModelError(f"indices of shape {list(indices.shape)} don't fit data of shape {list(x.shape)}")
+    indices = build.conform(indices, (*x.shape[:batch], *indices.shape[batch:]), "the indices")
+    tail = x.shape[batch + depth :]
+    shape = (*indices.shape[:-1], *tail)
+    named = [
+        build.checked_index(build.index_axis(indices, indices.rank - 1, i), x.shape[batch + i]) for i in range(depth)
+    ]
+    return [
+        *(build.iota(shape, axis) for axis in range(batch)),
+        *(build.reshape(index, index.shape + (1,) * len(tail)) for index in named),
+        *(build.iota(shape, axis) for axis in range(indices.rank - 1, len(shape))),
+    ]
+
+
+@operator("GatherND")
+def gather_slices(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    return build.gather(x, slice_positions(x, indices, batch_dims))

@@ -1,0 +1,129 @@
+"""Operators that make constants, or give the same elements another shape."""
+
+from collections.abc import Sequence
+
+from regblock.dtypes import Array, DType
+from regblock.errors import ModelError
+from regblock.frontend.registry import Integers, extents_of, numbers_of, operator
+from regblock.graph import build
+from regblock.graph.core import Tensor, constraints
+from regblock.graph.sources import constant
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent, Shape
+
+SIZES = (0, extents.LARGEST_EXTENT)
+
+
+@operator("Constant")
+def constant_value(
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Tensor:
+    forms = (
+        (value, None),
+        (value_float, DType.float32),
+        (value_floats, DType.float32),
+        (value_int, DType.int64),
+        (value_ints, DType.int64),
+    )
+    ((given, dtype),) = [form for form in forms if form[0] is not None]
+    return constant(given, dtype)
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Tensor, value: Array | None = None) -> Tensor:
+    fill = constant(0, DType.float32) if value is None else constant(value.reshape(()))
+    return build.broadcast_to(fill, extents_of(shape, SIZES))
+
+
+@operator("Range")
+def range_of(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    start, limit, delta = (build.reshape(x, ()) for x in (start, limit, delta))
+    if start.dtype.is_float:
+        steps = build.divide(build.cast(build.subtract(start, limit), DType.float64), build.cast(delta, DType.float64))
+        (count,) = extents_of(build.cast(build.apply("negate", build.apply("floor", steps)), DType.int64))
+    else:
+        (first,), (last,), (step,) = map(extents_of, (start, limit, delta))
+        constraints().require(1 - extents.equal(step, 0), "the step is 0")
+        count = extents.ceiling_divide(last - first, step)
+    return build.add(start, build.multiply(build.cast(build.iota((extents.maximum(count, 0),), 0), start.dtype), delta))
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Shape")
+def shape_of(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+    return build.from_extents(x.shape[start:end])
+
+
+@operator("Size")
+def size_of(x: Tensor) -> Tensor:
+    return build.reshape(build.from_extents([x.size]), ())
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
+    """A 0 copies the input's extent, unless `allowzero`; a -1 takes what is left."""
+    wanted = list(extents_of(shape, (-1, extents.LARGEST_EXTENT)))
+    for axis, extent in enumerate(wanted[: 0 if allowzero else x.rank]):
+        copies = extents.equal(extent, 0)
+        if extent != x.shape[axis] and (_is_read(extent) or not constraints().assume(1 - copies)):
+            wanted[axis] = extents.select(copies, x.shape[axis], extent)
+    inferred = [extents.equal(extent, -1) for extent in wanted]
+    constraints().require(extents.at_most(sum(inferred), 1), "the shape holds -1 more than once")
+    known = extents.product(extents.select(flag, 1, extent) for flag, extent in zip(inferred, wanted, strict=True))
+    rest = extents.floor_divide(x.size, known)
+    return build.reshape(x, [extents.select(flag, rest, extent) for flag, extent in zip(inferred, wanted, strict=True)])
+
+
+def _is_read(extent: Extent) -> bool:
+    """Whether it comes from data, where 0 is no rarer than any other value."""
+    return not extents.is_nonnegative(extent)
+
+
+@operator("Flatten")
+def flatten(x: Tensor, axis: int) -> Tensor:
+    if not -x.rank <= axis <= x.rank:
+        raise ModelError(f"axis {axis} is out of range for a tensor of {x.rank} axes")
+    return build.reshape(x, (extents.product(x.shape[:axis]), extents.product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    if axes is None:
+        for extent in x.shape:
+            if not isinstance(extent, int):
+                message = "an axis of extent {} would be squeezed out, so name the axes in the model"
+                constraints().require(1 - extents.equal(extent, 1), message, extent)
+        return build.reshape(x, [extent for extent in x.shape if extent != 1])
+    dropped = build.axes_of(numbers_of(axes), x.rank)
+    shape: Shape = tuple(1 if axis in dropped else extent for axis, extent in enumerate(x.shape))
+    return build.reshape(
+        build.conform(x, shape, "the input"), [e for axis, e in enumerate(shape) if axis not in dropped]
+    )
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    return build.unsqueeze(x, *numbers_of(axes))
+
+
+@operator("Transpose")
+def transpose(x: Tensor, perm: Sequence[int] | None = None) -> Tensor:
+    return build.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return build.broadcast_to(x, build.broadcast_shapes(x.shape, extents_of(shape, SIZES)))
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return build.concat(parts, axis)

@@ -1,0 +1,131 @@
+"""Primitives that compute: maps, reductions and contractions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from regblock.dtypes import Array, DType
+from regblock.graph.core import Operation, Tensor, make
+from regblock.graph.functions import CHEAP, FUNCTIONS, LOGIC
+from regblock.graph.movement import View, foldable, uniform
+from regblock.graph.sources import from_array
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent, Shape
+
+# The operand that leaves the other one as it is. Adding a float zero would turn -0 into 0, which nothing relies on.
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1, "or": 0}
+_COMMUTATIVE = ("add", "multiply", "and", "or", "xor", "minimum", "maximum", "equal")
+
+
+@dataclass(frozen=True)
+class Map(Operation):
+    """One of `FUNCTIONS`, or "cast" or "reinterpret", on inputs of one shape. `dtype` is the result's."""
+
+    function: str
+    dtype: DType
+
+    @property
+    def cost(self) -> int:
+        return FUNCTIONS[self.function].cost if self.function in FUNCTIONS else CHEAP
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.function in _COMMUTATIVE
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return inputs[0].shape, self.dtype
+
+    def simplified(self, *inputs: Tensor) -> Tensor | None:
+        return self._without_effect(inputs) or self._before_broadcast(inputs) or self._folded(inputs)
+
+    def _without_effect(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if self.function in ("cast", "reinterpret"):
+            return inputs[0] if inputs[0].dtype is self.dtype else None
+        if self.function == "select" and isinstance(condition := uniform(inputs[0]), int):
+            return inputs[1] if condition else inputs[2]
+        neutral = True if self.function == "and" and self.dtype is DType.bool else _NEUTRAL.get(self.function)
+        if neutral is not None and uniform(inputs[1]) == neutral:
+            return inputs[0]
+        return inputs[1] if neutral is not None and self.is_commutative and uniform(inputs[0]) == neutral else None
+
+    def _before_broadcast(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        """Compute once along the axes on which every input repeats."""
+        views = [tensor.operation for tensor in inputs if isinstance(tensor.operation, View)]
+        shape, rank = inputs[0].shape, inputs[0].rank
+        if len(views) < len(inputs):
+            return None
+        kept = tuple(axis if any(s != 0 for view in views for s in view.steps[axis]) else None for axis in range(rank))
+        small = tuple(1 if axis is None else shape[axis] for axis in kept)
+        if small == shape:
+            return None
+        parts = [
+            make(View(small, view.start, view.steps), *tensor.inputs)
+            for view, tensor in zip(views, inputs, strict=True)
+        ]
+        return make(View.of_axes(small, kept, shape), make(self, *parts))
+
+    def _folded(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        arrays = foldable(inputs, inputs[0].size)
+        if arrays is None:
+            return None
+        if all(array.dtype != object for array in arrays):
+            with np.errstate(all="ignore"):
+                return from_array(np.asarray(self._on_arrays(arrays)), self.dtype)
+        function = self._on_extents()
+        if function is None:
+            return None
+        integers = [array if array.dtype == object else array.astype(np.int64).astype(object) for array in arrays]
+        return from_array(np.asarray(np.frompyfunc(function, len(arrays), 1)(*integers), object), self.dtype)
+
+    def _on_arrays(self, arrays: list[Array]) -> Any:
+        if self.function in FUNCTIONS:
+            return FUNCTIONS[self.function].on_arrays(*arrays)
+        return arrays[0] if self.function == "cast" else arrays[0].view(self.dtype.numpy)
+
+    def _on_extents(self) -> Callable[..., Extent] | None:
+        if self.function == "cast" and self.dtype is DType.bool:
+            return lambda extent: 1 - extents.equal(extent, 0)
+        if self.function == "cast" and self.dtype in (DType.int32, DType.int64):
+            return lambda extent: extent
+        if self.function in LOGIC and self.dtype is DType.bool:
+            return LOGIC[self.function]
+        return FUNCTIONS[self.function].on_extents if self.function in FUNCTIONS else None
+
+
+@dataclass(frozen=True)
+class Reduce(Operation):
+    """Combines elements along `axes`, which stay with extent 1, by "add", "multiply", "minimum" or "maximum"."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return tuple(1 if axis in self.axes else extent for axis, extent in enumerate(inputs[0].shape)), inputs[0].dtype
+
+    def simplified(self, *inputs: Tensor) -> Tensor | None:
+        (source,) = inputs
+        if all(source.shape[axis] == 1 for axis in self.axes):
+            return source
+        arrays = foldable(inputs, source.size)
+        if arrays is None or arrays[0].size == 0:
+            return None
+        function: Any = FUNCTIONS[self.function].on_arrays
+        array = arrays[0]
+        if array.dtype == object:
+            function = np.frompyfunc(FUNCTIONS[self.function].on_extents or function, 2, 1)
+        for axis in self.axes:
+            array = function.reduce(array.astype(np.float64) if source.dtype.is_float else array, axis, keepdims=True)
+        return from_array(array, source.dtype)
+
+
+@dataclass(frozen=True)
+class Contract(Operation):
+    """The matrix product of (*batch, M, K) and (*batch, K, N)."""
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        left, right = inputs
+        return (*left.shape[:-1], right.shape[-1]), left.dtype

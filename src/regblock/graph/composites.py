@@ -1,0 +1,58 @@
+"""Operations that stay named until a tuned kernel claims them. `expand` is each one's definition."""
+
+from dataclasses import dataclass
+
+from regblock.dtypes import DType
+from regblock.graph import build
+from regblock.graph.core import Composite, Tensor, make
+from regblock.shapes.polynomial import Shape
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    """Along the last axis."""
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        weights = build.apply("exp", build.subtract(inputs[0], build.reduce_axes("maximum", inputs[0], [-1])))
+        return build.divide(weights, build.reduce_axes("add", weights, [-1]))
+
+
+@dataclass(frozen=True)
+class Normalize(Composite):
+    """Along the last axis: layer norm if it is to `centre`, and otherwise RMS norm, without their scale and bias."""
+
+    centre: bool
+    epsilon: float
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        x = build.subtract(inputs[0], build.mean(inputs[0], [-1])) if self.centre else inputs[0]
+        variance = build.mean(build.multiply(x, x), [-1])
+        return build.divide(x, build.apply("square_root", build.add(variance, self.epsilon)))
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """`softmax(scale * queries @ keys.T + bias) @ values`. All inputs have the same batch axes; the bias is optional.
+
+    With `zero_nan`, weights that would be NaN are zero.
+    """
+
+    scale: float
+    zero_nan: bool = False
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return (*inputs[0].shape[:-1], inputs[2].shape[-1]), inputs[0].dtype
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        queries, keys, values, *bias = inputs
+        scores = build.multiply(build.matmul(queries, build.move_axis(keys, -1, -2)), self.scale)
+        weights = make(Softmax(), build.add(scores, *bias) if bias else scores)
+        if self.zero_nan:
+            weights = build.select(build.apply("is_nan", weights), 0, weights)
+        return build.matmul(weights, values)

@@ -1,0 +1,1 @@
+"""Kernels, each written once in the kernel language for every target."""

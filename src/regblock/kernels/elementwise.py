@@ -1,0 +1,146 @@
+"""The graph's elementwise functions, in the kernel language. graph/functions.py gives their meaning.
+
+None of them traps: integer division by zero gives zero, and a shift by the width or more shifts everything out.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+from regblock.dtypes import DType
+from regblock.kernels import math
+from regblock.lang import (
+    Literal,
+    Running,
+    Value,
+    Variable,
+    absolute,
+    convert,
+    equal,
+    is_nan,
+    loop,
+    maximum,
+    minimum,
+    reinterpret,
+    select,
+    square_root,
+    support,
+    typed,
+    when,
+)
+from regblock.lang.narrow import narrow, widen
+
+LIBRARY_FUNCTIONS = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+LIBRARY_FUNCTIONS += ("expm1", "log1p")  # type: ignore[assignment]
+
+
+def _equal(a: Value, b: float | Value) -> Value:
+    return typed(equal(a, b), DType.bool)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if a.dtype.is_float:
+        return a / b
+    if isinstance(b, Literal) and b.number > 0:
+        return a // b
+    zero = _equal(b, 0)
+    negates = _equal(b, -1) & (a.dtype.kind == "i")  # the most negative number over -1 would trap
+    return select(zero, 0, select(negates, -a, a // select(zero | negates, 1, b)))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return math.from_library("fmod", a, b) if a.dtype.is_float else select(_equal(b, 0), 0, a - _divide(a, b) * b)
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.dtype.is_float:
+        return math.from_library("pow", base, exponent)
+    result = Variable((base ^ exponent) * Literal(0, base.dtype) + 1)
+    square = Variable(base)
+    with loop(0, base.dtype.bits) as bit:
+        is_set = convert((exponent >> convert(bit, base.dtype)) & 1, DType.bool)
+        result.set(select(is_set, result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+    return select((exponent < 0) & ~_equal(absolute(base), 1), 0, result.get())
+
+
+def _extreme(largest: bool, a: Value, b: Value) -> Value:
+    if not a.dtype.is_float:
+        return maximum(a, b) if largest else minimum(a, b)
+    if isinstance(a, Literal):
+        a, b = b, a
+    result = select(a < b if largest else a > b, b, a)  # a NaN in `a` fails the comparison, and is kept
+    return result if isinstance(b, Literal) and b.number == b.number else math.propagate_nan(result, b)
+
+
+def _shift(shift: Callable[[Value, Value], Value], a: Value, count: Value) -> Value:
+    bits = a.dtype.bits
+    everything = shift(shift(a, Literal(bits - 1, a.dtype)), Literal(1, a.dtype))
+    return select((count >= 0) & (count < bits), shift(a, count & (bits - 1)), everything)
+
+
+def _checked_index(index: Value, extent: Value) -> Value:
+    """An index that is out of range fails the request, and becomes 0 so that the step can end safely."""
+    outside = (index < -extent) | (index >= extent)
+    failed, offender = outside, index
+    if outside.span is not None:
+        lowest, highest = (Running(name, DType.int64, outside.span.lanes) for name in ("minimum", "maximum"))
+        lowest.include(select(outside, index, 0))
+        highest.include(select(outside, index, -1))
+        low, high = lowest.result(), highest.result()
+        failed, offender = (low < 0) | (high >= 0), select(low < 0, low, high)
+    with when(failed):
+        support("bad_index", offender, extent)
+    return select(outside, 0, select(index < 0, index + extent, index))
+
+
+def rounded(value: Value, dtype: DType) -> Value:
+    """`value` as a `dtype` would hold it."""
+    value = convert(value, dtype.arithmetic)
+    return value if dtype.arithmetic is dtype else widen(narrow(value, dtype), dtype)
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _divide,
+    "remainder": _remainder,
+    "power": _power,
+    "minimum": partial(_extreme, False),
+    "maximum": partial(_extreme, True),
+    "negate": operator.neg,
+    "absolute": absolute,
+    "floor": math.floor,
+    "round": math.round_to_even,
+    "square_root": square_root,
+    "exp": math.exp,
+    "log": math.log,
+    "erf": math.erf,
+    "tanh": math.tanh,
+    "sigmoid": math.sigmoid,
+    "gelu": math.gelu,
+    "gelu_tanh": math.gelu_tanh,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": _equal,
+    "is_nan": is_nan,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shift_left": partial(_shift, operator.lshift),
+    "shift_right": partial(_shift, operator.rshift),
+    "select": select,
+    "checked_index": _checked_index,
+    **{name: partial(math.from_library, name) for name in LIBRARY_FUNCTIONS},
+}
+
+
+def apply(function: str, dtype: DType, arguments: list[Value]) -> Value:
+    """`dtype` is the result's."""
+    if function == "cast":
+        return rounded(arguments[0], dtype)
+    if function == "reinterpret":
+        return reinterpret(arguments[0], dtype)
+    return FUNCTIONS[function](*arguments)

@@ -1,0 +1,285 @@
+"""The matrix product, for every target and type.
+
+Each task owns a block of rows and columns. It walks K in blocks; within one, it stages the left block once, and
+then takes groups of panels from the right operand, each swept by all the rows while it is in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from regblock.kernels.block import Rows, Sums, stage_left, stages_left, sums_size, sweep
+from regblock.kernels.operands import Sink, Strided, offset_of
+from regblock.kernels.pack import Panels, pack_right
+from regblock.kernels.partition import TASKS_PER_THREAD, share, size_of, task_count, unravel
+from regblock.lang import (
+    Condition,
+    Index,
+    Pointer,
+    Tile,
+    Value,
+    Variable,
+    ceiling_divide,
+    dynamic,
+    equal,
+    forever,
+    index_variable,
+    kernel,
+    leave_kernel,
+    leave_loop,
+    loop,
+    machine,
+    maximum,
+    minimum,
+    negation,
+    otherwise,
+    parallel,
+    round_up,
+    select,
+    when,
+)
+
+_MULTIPLY_ADDS_PER_OPERATION = 8  # against one elementwise operation on one element, in time
+_STREAMED_ROWS = 16  # of a right operand that is read in place: what hardware prefetchers can follow
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The most rows and columns that a task takes, the most of K per pass, and the columns swept at a time."""
+
+    rows: Index
+    columns: Index
+    depth: Index
+    group: Index
+
+
+class Left(Protocol):
+    """A left operand: anything that can produce blocks of rows."""
+
+    def is_staged(self, tile: Tile) -> bool: ...
+
+    def stage(self, tile: Tile, origin: Sequence[Index], rows: Index, depth: Index, scratch: Pointer) -> Rows:
+        """The block whose corner is `origin`, which is (*batch, row, k)."""
+
+
+class Right(Protocol):
+    """A right operand: anything that can produce groups of panels."""
+
+    def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks: ...
+
+    def scratch_size(self, blocks: Blocks) -> Index: ...
+
+    def stage(
+        self,
+        tile: Tile,
+        shape: Sequence[Index],
+        origin: Sequence[Index],
+        depth: Index,
+        columns: Index,
+        scratch: Pointer,
+    ) -> tuple[Panels, Index, Pointer | None]:
+        """The panels at `origin`, which is (*batch, k, column); how many of `columns` they cover; what to prefetch."""
+
+
+def _balanced(total: Index, most: Index, unit: Index = 1) -> Index:
+    """The size of the fewest equal blocks, none much above `most`."""
+    return round_up(ceiling_divide(maximum(total, 1), maximum(ceiling_divide(total, most), 1)), unit)
+
+
+def _level2_elements(tile: Tile) -> int:
+    """Half of the cache, for the block that stays; the other operand and the results pass through the rest."""
+    return machine().caches.level2 // 2 // tile.instruction.dtype.size
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand in its own layout, with strides for (*batch, row, column)."""
+
+    source: Strided
+
+    def is_staged(self, tile: Tile) -> bool:
+        return stages_left(tile, self.source)
+
+    def stage(self, tile: Tile, origin: Sequence[Index], rows: Index, depth: Index, scratch: Pointer) -> Rows:
+        return stage_left(tile, rows, depth, self.source.at(origin, 2), scratch)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A right operand that `pack_matrices` prepared. Its strides are those of the batch axes."""
+
+    source: Strided
+
+    def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks:
+        """A panel stays near level 1 while the left block, in level 2, passes over it."""
+        *_, rows, depth, columns = shape
+        if tile.rows == 1:
+            return Blocks(1, maximum(columns, 1), maximum(depth, 1), _round_down(1024, tile.columns))
+        fitting = machine().caches.level1 // tile.instruction.dtype.size // tile.panel_width
+        depth_block = _balanced(depth, maximum(fitting, 256), tile.unroll)
+        row_block = _round_down(_level2_elements(tile) // maximum(depth_block, 256), tile.rows)
+        column_block = select(
+            depth_block < depth, _level2_elements(tile) // maximum(minimum(rows, row_block), 1), columns
+        )
+        group = _round_down(fitting * tile.panel_width // depth_block, tile.columns)
+        return Blocks(row_block, maximum(column_block, group), depth_block, group)
+
+    def scratch_size(self, blocks: Blocks) -> Index:
+        return 0
+
+    def stage(
+        self,
+        tile: Tile,
+        shape: Sequence[Index],
+        origin: Sequence[Index],
+        depth: Index,
+        columns: Index,
+        scratch: Pointer,
+    ) -> tuple[Panels, Index, Pointer | None]:
+        *batch, k, column = origin
+        width = tile.panel_width
+        matrix = Panels(self.source.pointer + offset_of(batch, self.source.strides), shape[-2] * width, width)
+        panels = matrix.at(k, column // width)
+        return panels, columns, panels.pointer + columns * shape[-2]
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """A right operand that is packed a group at a time, or read in place if too few rows would repay that."""
+
+    source: Strided
+
+    def _in_place(self, tile: Tile, shape: Sequence[Index]) -> Condition:
+        *_, rows, depth, columns = shape
+        if self.source.pointer.dtype is not tile.instruction.dtype:
+            return False
+        cheap = (rows <= 3 * tile.rows) | (depth * columns * tile.instruction.dtype.size <= machine().caches.level1)
+        return equal(self.source.strides[-1], 1) & cheap
+
+    def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks:
+        """A group stays in level 2 while rows, a tile at a time in level 1, pass over it."""
+        *_, depth, columns = shape
+        room = _level2_elements(tile)
+        streams = self._in_place(tile, shape) & (depth * columns > room // 4)
+        depth_block = _balanced(depth, select(streams, _STREAMED_ROWS, 256), tile.unroll)
+        group = _round_down(minimum(room // depth_block, select(streams, 2048, 512)), tile.columns)
+        return Blocks(_round_down(4 * room // group, tile.rows), group, depth_block, group)
+
+    def scratch_size(self, blocks: Blocks) -> Index:
+        return blocks.depth * blocks.group
+
+    def stage(
+        self,
+        tile: Tile,
+        shape: Sequence[Index],
+        origin: Sequence[Index],
+        depth: Index,
+        columns: Index,
+        scratch: Pointer,
+    ) -> tuple[Panels, Index, Pointer | None]:
+        source, width = self.source.at(origin, 2), tile.panel_width
+        pointer = Variable(scratch)
+        panel_stride, depth_stride, covered = (
+            index_variable(depth * width),
+            index_variable(width),
+            index_variable(columns),
+        )
+        with when(self._in_place(tile, shape) & (columns >= width)):  # a partial panel is packed, for its zeros
+            pointer.set(source.pointer.cast(scratch.dtype))
+            panel_stride.set(width)
+            depth_stride.set(source.strides[0])
+            covered.set(columns // width * width)
+        with otherwise():
+            pack_right(tile, depth, columns, source, scratch)
+        return Panels(pointer.get(), panel_stride.get(), depth_stride.get()), covered.get(), None
+
+
+def _round_down(size: Index, unit: Index) -> Index:
+    """To a multiple of `unit`, but not to zero."""
+    return maximum(size // unit, 1) * unit
+
+
+@kernel
+def gemm(tile: Tile, row_tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink: Sink) -> None:
+    """`shape` is (*batch, M, K, N), and `sink` spans (*batch, M, N)."""
+    *batch, rows, _, columns = shape
+    with when(equal(size_of((*batch, rows, columns)), 0)):
+        leave_kernel()
+    with when(equal(rows, 1)):
+        _launch(row_tile, shape, left, right, sink)
+    with otherwise():
+        _launch(tile, shape, left, right, sink)
+
+
+def _launch(tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink: Sink) -> None:
+    """Cache blocks come first. More tasks come from columns if possible, so that no weight is read twice."""
+    *batch, rows, depth, columns = shape
+    most = right.blocks(tile, shape)
+    row_tiles, column_tiles = ceiling_divide(rows, tile.rows), ceiling_divide(columns, tile.columns)
+    work = size_of(batch) * maximum(rows, 4) * maximum(depth, 8) * columns // _MULTIPLY_ADDS_PER_OPERATION
+    tasks = task_count(work, work + 1, 1 if left.is_staged(tile) or isinstance(right, Unpacked) else TASKS_PER_THREAD)
+    wanted = ceiling_divide(tasks, size_of(batch))
+    row_parts, column_parts = ceiling_divide(rows, most.rows), ceiling_divide(columns, most.columns)
+    tall = rows > columns
+    row_parts = select(tall, _multiple(row_parts, column_parts, wanted, row_tiles), row_parts)
+    column_parts = _multiple(column_parts, row_parts, wanted, column_tiles)
+    row_parts = _multiple(row_parts, column_parts, wanted, row_tiles)
+    column_block = ceiling_divide(column_tiles, column_parts) * tile.columns
+    row_block = ceiling_divide(row_tiles, row_parts) * tile.rows
+    blocks = Blocks(row_block, column_block, most.depth, minimum(most.group, column_block))
+    size = sum(_scratch_sizes(tile, depth, blocks, left, right)) * tile.instruction.dtype.size
+    parts = (*batch, row_parts, column_parts)
+    parallel(size_of(parts), size, _multiply_block, tile, shape, parts, blocks, left, right, sink)
+
+
+def _multiple(parts: Index, others: Index, wanted: Index, most: Index) -> Index:
+    """`parts`, raised until there are `wanted` blocks in all."""
+    return minimum(maximum(parts, ceiling_divide(wanted, others)), most)
+
+
+def _scratch_sizes(tile: Tile, depth: Index, blocks: Blocks, left: Left, right: Right) -> list[Index]:
+    """Elements for the left block, the right group and the sums. Each is a multiple of a cache line."""
+    several = depth > blocks.depth
+    sums = sums_size(tile, select(several, blocks.rows, 1), select(several, blocks.columns, blocks.group))
+    sizes = (blocks.rows * blocks.depth if left.is_staged(tile) else 0, right.scratch_size(blocks), sums)
+    return [round_up(size, 64) for size in sizes]
+
+
+def _multiply_block(
+    task: Value,
+    scratch: Pointer,
+    tile: Tile,
+    shape: tuple[Index, ...],
+    parts: tuple[Index, ...],
+    blocks: Blocks,
+    left: Left,
+    right: Right,
+    sink: Sink,
+) -> None:
+    *_, all_rows, all_depth, all_columns = shape
+    *batch, row_part, column_part = unravel(task, parts)
+    row, rows = share(row_part, parts[-2], all_rows, tile.rows)
+    column, columns = share(column_part, parts[-1], all_columns, tile.columns)
+    left_size, right_size, _ = _scratch_sizes(tile, all_depth, blocks, left, right)
+    left_scratch = scratch.cast(tile.instruction.dtype)
+    right_scratch = left_scratch + left_size
+    several = all_depth > blocks.depth
+    with loop(0, maximum(all_depth, 1), blocks.depth) as k:
+        depth = minimum(all_depth - k, blocks.depth)
+        staged = left.stage(tile, (*batch, row, k), rows, depth, left_scratch)
+        done = index_variable(0)
+        with forever():
+            start = done.get()
+            origin, most = (*batch, k, column + start), minimum(columns - start, blocks.group)
+            panels, count, following = right.stage(tile, shape, origin, depth, most, right_scratch)
+            stride = round_up(count, tile.panel_width)
+            memory = Strided(right_scratch + right_size + select(several, start * blocks.rows, 0), (dynamic(stride), 1))
+            sums = Sums(memory, several, several & (k > 0), negation(several) | (k + blocks.depth >= all_depth))
+            sweep(
+                tile, (rows, depth, count), staged, panels, sums, sink.at((*batch, row, column + start), 2), following
+            )
+            done.set(start + count)
+            with when(start + count >= columns):
+                leave_loop()

@@ -1,0 +1,134 @@
+"""Packing: the layout that tiles read.
+
+A K x N matrix becomes ceil(N / width) panels. Each is K rows of `width` adjacent elements, padded with zeros, so
+element (k, n) is at `(n // width * K + k) * width + n % width`. A left operand is packed as its transpose.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from regblock.kernels.operands import Strided, offset_of
+from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.lang import (
+    Index,
+    Lanes,
+    Pointer,
+    Tile,
+    Value,
+    ceiling_divide,
+    dynamic,
+    equal,
+    first,
+    index_variable,
+    kernel,
+    lane_count,
+    loop,
+    machine,
+    minimum,
+    otherwise,
+    padded,
+    parallel,
+    select,
+    shared_kernel,
+    shuffle,
+    when,
+    whole,
+)
+
+_DEPTH_BLOCK = 8  # source rows that are read side by side
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A right operand as tiles read it: `panel_stride` elements between panels, and `depth_stride` between rows."""
+
+    pointer: Pointer
+    panel_stride: Index
+    depth_stride: Index
+
+    def at(self, depth: Index, panel: Index) -> "Panels":
+        start = offset_of((depth, panel), (self.depth_stride, self.panel_stride))
+        return Panels(self.pointer + start, self.panel_stride, self.depth_stride)
+
+
+def transpose_four(rows: Sequence[Value]) -> list[Value]:
+    a, b, c, d = rows
+    low, high = (0, 4, 1, 5), (2, 6, 3, 7)
+    pairs = [(shuffle(a, b, half), shuffle(c, d, half)) for half in (low, high)]
+    return [shuffle(upper, lower, half) for upper, lower in pairs for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+@shared_kernel
+def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strided, destination: Pointer) -> None:
+    """Pack the `depth` x `columns` matrix `source` into panels that are `vectors` vectors wide."""
+    width = vectors * lane_count(lanes)
+    starts = [vector * lane_count(lanes) for vector in range(vectors)]
+    complete = columns // width * width
+    done = index_variable(0)  # the rows of complete panels that a fast path has packed
+    with when(equal(source.strides[1], 1)):
+        rows = Strided(source.pointer, (source.strides[0], 1))
+        with loop(0, depth, _DEPTH_BLOCK) as top, loop(0, complete, width) as column:
+            with loop(top, minimum(top + _DEPTH_BLOCK, depth)) as k:
+                for start in starts:
+                    lane = whole(lanes) + start
+                    destination[lane + column * depth + k * width] = rows[k, lane + column]
+        done.set(depth)
+    four = machine().transposing_lanes()
+    if four is not None and isinstance(width, int) and width % 4 == 0:
+        with otherwise(), when(equal(source.strides[0], 1)):
+            done.set(depth // 4 * 4)
+            with loop(0, complete, width) as column, loop(0, done.get(), 4) as top:
+                for offset in range(0, width, 4):
+                    origins = [source.pointer + (column + offset + i) * source.strides[1] for i in range(4)]
+                    for k, row in enumerate(transpose_four([origin[whole(four) + top] for origin in origins])):
+                        destination[whole(four) + (column * depth + top * width) + (k * width + offset)] = row
+    unfinished = select(done.get() < depth, 0, complete)
+    with loop(unfinished, columns, width) as column, loop(0, width, lane_count(lanes)) as part:
+        active = first(columns - column - part, lanes)
+        with loop(select(column < complete, done.get(), 0), depth) as k:
+            value = padded(source[k, active + column + part], 0)
+            destination[whole(lanes) + column * depth + k * width + part] = value
+
+
+def pack_right(tile: Tile, depth: Index, columns: Index, source: Strided, destination: Pointer) -> Panels:
+    pack(tile.instruction.lanes, tile.vectors, *_shareable(depth, columns, source), destination)
+    return Panels(destination, dynamic(depth * tile.panel_width), tile.panel_width)
+
+
+def pack_left(tile: Tile, rows: Index, depth: Index, source: Strided, destination: Pointer) -> None:
+    lanes = tile.instruction.lanes
+    assert lanes.static_count is not None
+    pack(lanes, tile.rows // lanes.static_count, *_shareable(depth, rows, source.transposed), destination)
+
+
+def _shareable(depth: Index, columns: Index, source: Strided) -> tuple[Index, Index, Strided]:
+    """Only unit strides are worth specialising on."""
+    strides = tuple(stride if isinstance(stride, int) and stride == 1 else dynamic(stride) for stride in source.strides)
+    return dynamic(depth), dynamic(columns), Strided(source.pointer, strides)
+
+
+@kernel
+def pack_matrices(tile: Tile, shape: tuple[Index, ...], source: Strided, destination: Pointer) -> None:
+    """Pack a stack of right operands, one after another."""
+    panels = (*shape[:-2], ceiling_divide(shape[-1], tile.panel_width))
+    tasks = task_count(size_of(shape), size_of(panels))
+    parallel(tasks, 0, _pack_some_panels, tasks, tile, shape, panels, source, destination)
+
+
+def _pack_some_panels(
+    task: Value,
+    scratch: Pointer,
+    tasks: Index,
+    tile: Tile,
+    shape: tuple[Index, ...],
+    panels: tuple[Index, ...],
+    source: Strided,
+    destination: Pointer,
+) -> None:
+    *_, depth, columns = shape
+    start, count = share(task, tasks, size_of(panels))
+    current = index_variable(start)
+    with positions(panels, start, count) as (*batch, panel):
+        column, target = panel * tile.panel_width, destination + current.get() * depth * tile.panel_width
+        pack_right(tile, depth, minimum(columns - column, tile.panel_width), source.at((*batch, 0, column), 2), target)
+        current.set(current.get() + 1)

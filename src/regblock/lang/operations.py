@@ -1,0 +1,153 @@
+"""Lane operations that Python has no operator for. Those that indices need also fold plain numbers."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+from regblock.dtypes import DType
+from regblock.lang.ir import Span, Type
+from regblock.lang.values import (
+    Condition,
+    Index,
+    Literal,
+    Number,
+    Value,
+    emit,
+    narrowest,
+    operate,
+    perform,
+    typed,
+)
+
+
+def _is_traced(*numbers: Number) -> bool:
+    return any(isinstance(number, Value) for number in numbers)
+
+
+def equal(a: Number, b: Number) -> Condition:
+    return operate("equal", a, b, result=DType.bool) if _is_traced(a, b) else a == b
+
+
+def negation(condition: Condition) -> Condition:
+    return ~condition if isinstance(condition, Value) else not condition
+
+
+def is_nan(value: Value) -> Value:
+    return ~operate("equal", value, value, result=DType.bool)
+
+
+@overload
+def minimum(a: Value, b: Number) -> Value: ...
+@overload
+def minimum(a: Index, b: Index) -> Index: ...
+def minimum(a: Any, b: Any) -> Any:
+    """If either is NaN, the result is one of the two."""
+    return operate("minimum", a, b) if _is_traced(a, b) else min(a, b)
+
+
+@overload
+def maximum(a: Value, b: Number) -> Value: ...
+@overload
+def maximum(a: Index, b: Index) -> Index: ...
+def maximum(a: Any, b: Any) -> Any:
+    """If either is NaN, the result is one of the two."""
+    return operate("maximum", a, b) if _is_traced(a, b) else max(a, b)
+
+
+def ceiling_divide(a: Index, b: Index) -> Index:
+    return (a + (b - 1)) // b
+
+
+def round_up(a: Index, multiple: Index) -> Index:
+    return ceiling_divide(a, multiple) * multiple
+
+
+@overload
+def select(condition: Value, when_true: Number, when_false: Number) -> Value: ...
+@overload
+def select(condition: Condition, when_true: Index, when_false: Index) -> Index: ...
+def select(condition: Any, when_true: Any, when_false: Any) -> Any:
+    """Both sides are evaluated. Two plain numbers are taken to be indices."""
+    if not isinstance(condition, Value):
+        return when_true if condition else when_false
+    dtype = next((side.dtype for side in (when_true, when_false) if isinstance(side, Value)), DType.int64)
+    if dtype is DType.bool:
+        return (condition & when_true) | (~condition & when_false)
+    operands = (typed(condition, DType.bool), typed(when_true, dtype), typed(when_false, dtype))
+    return emit("select", dtype, operands, narrowest(*operands))
+
+
+def multiply_add(a: Number, b: Number, addend: Number) -> Value:
+    """`a * b + addend`, rounded once where the machine has the instruction."""
+    return operate("multiply_add", a, b, addend)
+
+
+def absolute(value: Value) -> Value:
+    if value.dtype.is_float:
+        return operate("absolute", value)
+    return maximum(value, -value) if value.dtype.kind == "i" else value
+
+
+def square_root(value: Value) -> Value:
+    return operate("square_root", value)
+
+
+def convert(value: Index, dtype: DType) -> Value:
+    """C's conversion. Floats truncate to integers, through at least 32 bits; out of range, the result is arbitrary."""
+    if not isinstance(value, Value):
+        return Literal(value, dtype)
+    if value.dtype is dtype:
+        return value
+    if dtype is DType.bool:
+        return ~operate("equal", value, 0, result=DType.bool)
+    if value.dtype is DType.bool:
+        return select(value, Literal(1, dtype), 0)
+    if value.dtype.is_float and dtype.is_integer and dtype.bits < value.dtype.bits:
+        value = convert(value, DType.of("i", value.dtype.bits))
+    elif value.dtype.is_integer and dtype.is_float and value.dtype.bits < dtype.bits:
+        value = convert(value, DType.of("i", dtype.bits))
+    return emit("convert", dtype, (value,), value.span)
+
+
+def reinterpret(value: Value, dtype: DType) -> Value:
+    """The same bits. The width can't change, because the result would depend on the byte order."""
+    if value.dtype.bits != dtype.bits:
+        raise TypeError(f"can't reinterpret {value.dtype} as {dtype}")
+    return value if value.dtype is dtype else emit("reinterpret", dtype, (value,), value.span)
+
+
+def splat(value: Value, span: Span) -> Value:
+    """A scalar in every lane. A vector is left as it is."""
+    return value if value.span else emit("splat", value.type, (value,), span)
+
+
+def padded(value: Value, rest: Number) -> Value:
+    """A vector of all lanes: those outside `value`'s span come from `rest`."""
+    assert value.span is not None
+    whole = Span(value.span.lanes)
+    if value.span == whole:
+        return value
+    statement = perform("merge", (value, splat(typed(rest, value.dtype), whole)), value.span)
+    result = statement.result = Value(value.type, whole)
+    return result
+
+
+def across_lanes(operation: str, value: Value) -> Value:
+    """The "add", "minimum" or "maximum" of a whole vector's lanes, in any order."""
+    assert value.span is not None and value.span.count is None
+    result = perform(f"reduce_{operation}", (value,), value.span).result = Value(value.type)
+    return result
+
+
+def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
+    """Picks from the lanes of `a` followed by those of `b`. Only for a static number of lanes."""
+    return emit("shuffle", a.type, (a, b), a.span, tuple(lanes))
+
+
+def intrinsic(template: str, type: Type, *operands: Value, span: Span | None = None) -> Value:
+    """For targets only: a C expression, with `{0}`, `{1}` for the operands."""
+    return emit("intrinsic", type, operands, span, template)
+
+
+def intrinsic_statement(template: str, *operands: Value) -> None:
+    """For targets only: a C statement, with `{0}`, `{1}` for the operands."""
+    perform("intrinsic", operands, None, template)

@@ -1,0 +1,157 @@
+"""Matrix products of NumPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from regblock.dtypes import Array, DType
+from regblock.errors import InputError
+from regblock.runtime.device import choose_device
+from regblock.runtime.program import Outcome, Program
+from regblock.runtime.store import Compiled, load_program
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "sigmoid", "tanh")
+_TYPES = ("float32", "float64")
+
+
+@functools.cache
+def _program(graph: str, dtype: str, *options: Any) -> Program:
+    """For one of the functions of compiler/products.py. The target is fixed when each is first used."""
+    device = choose_device()
+
+    def compile_product() -> Compiled:
+        from regblock.compiler import graphs, products
+
+        return graphs.compile_graph(getattr(products, graph)(DType[dtype], *options), device, optimistic=False)
+
+    return load_program((graph, dtype, options), device, 0, compile_product)
+
+
+def _floating(what: str, *operands: Array | Packed) -> np.dtype[Any]:
+    names = [operand.dtype.name for operand in operands]
+    if not set(names) <= set(_TYPES):
+        raise InputError(
+            f"{what} takes {' and '.join(_TYPES)}, not {' and '.join(names)}; convert with .astype('float32')"
+        )
+    return np.result_type(*names)
+
+
+def _as_array(value: ArrayLike, what: str) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{what} can't be read as an array: {error}") from error
+
+
+class Packed:
+    """A right operand in the layout that this CPU's register tile reads. It is a copy, made by `pack`."""
+
+    def __init__(self, matrix: Array) -> None:
+        self.shape, self.dtype = matrix.shape, _floating("pack", matrix)
+        (self._panels,) = _program("pack_graph", self.dtype.name).run(matrix)
+        self._outline = np.empty((*self.shape, 0), self.dtype)  # carries K and N into the native call
+        self._call: Callable[..., Outcome] = _not_loaded
+
+    def __repr__(self) -> str:
+        return f"<packed {self.dtype} matrix of shape {self.shape}, {self._panels.nbytes:,} bytes>"
+
+
+def pack(b: ArrayLike) -> Packed:
+    """Prepare a matrix once, to be the right operand of many products."""
+    matrix = _as_array(b, "the matrix")
+    if matrix.ndim != 2:
+        raise InputError(f"pack takes a matrix, not an array of shape {matrix.shape}")
+    return Packed(matrix)
+
+
+def _not_loaded(*arrays: Any) -> Outcome:
+    return None
+
+
+_call_plain: Callable[..., Outcome] = _not_loaded
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike | Packed,
+    out: Array | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    activation: str | None = None,
+) -> Array:
+    """`activation(a @ b + bias)`, with the shapes and broadcasting of `np.matmul`. `b` may come from `pack`."""
+    if out is None and bias is None and activation is None:
+        outcome = b._call(a, b._panels, b._outline) if type(b) is Packed else _call_plain(a, b)
+        if type(outcome) is list:
+            return outcome[0]
+    if activation is not None and activation not in ACTIVATIONS:
+        raise InputError(f"unknown activation {activation!r}; choose one of {', '.join(ACTIVATIONS)}")
+    left, right = _as_array(a, "a"), b if isinstance(b, Packed) else _as_array(b, "b")
+    dtype, shape = _floating("matmul", left, right), _result_shape(left.shape, right.shape)
+    if isinstance(right, Packed) and dtype != right.dtype:
+        raise InputError(f"a is {left.dtype.name}, but b was packed as {right.dtype}; convert one of them")
+    if out is not None:
+        _check_out(out, shape, dtype)
+    added = None if bias is None else _broadcast_bias(_as_array(bias, "the bias"), shape, dtype)
+    result = _multiply(left.astype(dtype, copy=False), right, added, activation, out).reshape(shape)
+    if out is None:
+        return result if shape else result[()]
+    if not np.may_share_memory(result, out):
+        out[...] = result
+    return out
+
+
+def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    if not a or not b or a[-1] != b[-2:][0]:
+        raise InputError(f"can't multiply shapes {a} and {b}: a's last axis must be as long as b's columns are")
+    try:
+        return *np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]
+    except ValueError:
+        raise InputError(f"can't multiply shapes {a} and {b}: their leading axes don't broadcast") from None
+
+
+def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    is_array = isinstance(out, np.ndarray) and out.flags.writeable
+    if not is_array or out.shape != shape or not np.can_cast(dtype, out.dtype, "same_kind"):
+        raise InputError(f"out must be a writable {dtype} array of shape {shape}")
+
+
+def _broadcast_bias(bias: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.broadcast_to(bias.astype(dtype, casting="same_kind", copy=False), shape)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"a {bias.dtype} bias of shape {bias.shape} doesn't fit a {dtype} result of shape {shape}"
+        ) from None
+
+
+def _multiply(a: Array, b: Array | Packed, bias: Array | None, activation: str | None, out: Array | None) -> Array:
+    """The product as a stack of matrices. It is written to `out` if that can be done in place."""
+    global _call_plain
+    if isinstance(b, np.ndarray):
+        b = (b[:, None] if b.ndim == 1 else b).astype(a.dtype, copy=False)
+    if len(b.shape) == 2:  # one tall product serves the whole batch
+        a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    if isinstance(b, Packed):
+        operands = [a, b._panels, b._outline]
+    else:
+        a, batch = np.atleast_2d(a), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        operands = [np.broadcast_to(each, (*batch, *each.shape[-2:])) if batch else each for each in (a, b)]
+    shape = (*operands[0].shape[:-1], b.shape[-1])
+    program = _program("product_graph", a.dtype.name, len(shape), isinstance(b, Packed), bias is not None, activation)
+    if bias is not None:
+        operands.append(bias.reshape(shape))
+    elif activation is None and isinstance(b, Packed):
+        b._call = program.call
+    elif activation is None and len(shape) == 2:
+        _call_plain = program.call
+    if out is not None and out.flags.c_contiguous and not any(np.may_share_memory(out, each) for each in operands):
+        if (outcome := program.call(*operands, out.reshape(shape))) is not None:
+            return program.outputs_of(outcome)[0]
+    return program.run(*operands)[0]

@@ -1,0 +1,123 @@
+"""Traces a plan into the one function that a request calls.
+
+The request's table of extents holds each input's shape and strides, then each output's shape, then the symbols read
+from data. runtime/c/kernel.h describes the signature that is exported beside the function.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from regblock.dtypes import DType
+from regblock.graph.sources import Input, given_extent, given_stride
+from regblock.lang import Index, equal, kernel, leave_kernel, support, support_value, when
+from regblock.lang.functions import trace_entry
+from regblock.lang.ir import Function
+from regblock.lang.machine import Machine
+from regblock.lower.binding import Binder
+from regblock.lower.plan import Action, Buffer, Plan, Read, Step, buffers_of
+from regblock.shapes.guards import Guard
+from regblock.shapes.polynomial import UNBOUNDED, Atom
+
+# A C compiler's time grows faster than a function's length, so long plans are cut into parts.
+_ACTIONS_PER_PART = 32
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`messages` are (origin, template) for each number that the function can fail with."""
+
+    function: Function
+    signature: list[int]
+    messages: list[tuple[str, str]]
+
+
+def trace_plan(name: str, plan: Plan, machine: Machine, functions: dict[object, Function]) -> Entry:
+    tracer = _Tracer(plan)
+    function = trace_entry(name, machine, functions, tracer.trace)
+    counts = [len(plan.inputs), len(plan.outputs), len(plan.weights), plan.slots, next(tracer.free_places)]
+    return Entry(function, counts + tracer.ports, tracer.messages)
+
+
+class _Tracer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.messages: list[tuple[str, str]] = []
+        self.ports: list[int] = []
+        self.free_places = count()
+        self.places: dict[Atom, int] = {}
+        self.allocated: set[Buffer] = set()
+        for tensor in plan.inputs:
+            assert isinstance(source := tensor.operation, Input)
+            self.ports += [tensor.dtype.size, tensor.rank, int(source.strided)]
+            for given in (given_extent, given_stride):
+                self.places |= {given(source.name, axis): next(self.free_places) for axis in range(tensor.rank)}
+        self.output_places = [[next(self.free_places) for _ in output.shape] for output in plan.outputs]
+        for output in plan.outputs:
+            assert output.buffer is not None
+            self.ports += [output.buffer.dtype.size, len(output.shape), 0]
+
+    def binder(self) -> Binder:
+        return Binder(self.places, self.plan.measures)
+
+    def trace(self) -> None:
+        self.trace_actions(self.plan.actions)
+        binder = self.binder()
+        for output, places in zip(self.plan.outputs, self.output_places, strict=True):
+            assert output.buffer is not None
+            self.allocate(output.buffer, binder)  # no step writes an output that is always empty
+            for place, extent in zip(places, output.shape, strict=True):
+                support("set_extent", place, binder.extent(extent))
+
+    def trace_actions(self, actions: Sequence[Action]) -> None:
+        for start in range(0, len(actions), _ACTIONS_PER_PART):
+            part = actions[start : start + _ACTIONS_PER_PART]
+
+            def steps(part: Sequence[Action] = part) -> None:
+                binder = self.binder()
+                for action in part:
+                    getattr(self, f"trace_{type(action).__name__.lower()}")(action, binder)
+
+            kernel(steps)()
+            with when(support_value("has_failed", DType.bool)):
+                leave_kernel()
+
+    def message(self, origin: str, template: str) -> int:
+        self.messages.append((origin, template))
+        return len(self.messages) - 1
+
+    def allocate(self, buffer: Buffer, binder: Binder) -> None:
+        if buffer.kind in ("temporary", "output") and buffer not in self.allocated:
+            self.allocated.add(buffer)
+            support(f"allocate_{buffer.kind}", buffer.index, binder.extent(buffer.size), buffer.dtype.size)
+
+    def begin(self, action: Action, origin: str, binder: Binder) -> None:
+        for buffer in buffers_of(action):
+            self.allocate(buffer, binder)
+        with when(~support_value("begin_step", DType.bool, self.message(origin, ""))):
+            leave_kernel()
+
+    def refuse(self, origin: str, template: str, values: Sequence[Index]) -> None:
+        support("refuse", self.message(origin, template), *values, *[0] * (4 - len(values)))
+        leave_kernel()
+
+    def trace_step(self, step: Step, binder: Binder) -> None:
+        self.begin(step, ", ".join(dict.fromkeys(filter(None, step.origins))), binder)
+        step.kernel(*binder.bind(step.arguments))
+
+    def trace_read(self, read: Read, binder: Binder) -> None:
+        self.begin(read, read.origin, binder)
+        value = binder.strided(read.source).pointer[0]
+        if read.symbol.bounds != UNBOUNDED:
+            low, high = map(int, read.symbol.bounds)
+            with when((value < low) | (value > high)):
+                self.refuse(read.origin, "{} is outside the range from {} to {}", (value, low, high))
+        support("set_extent", self.places.setdefault(read.symbol, next(self.free_places)), value)
+
+    def trace_guard(self, guard: Guard, binder: Binder) -> None:
+        with when(equal(binder.extent(guard.condition), 0)):
+            if guard.message is None:
+                support("ask_for_general_code")
+                leave_kernel()
+            else:
+                self.refuse(guard.origin, guard.message, list(map(self.binder().extent, guard.values)))

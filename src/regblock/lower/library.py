@@ -1,0 +1,68 @@
+"""The C of one library: a graph's entry point, and those that prepare its weights."""
+
+import os
+from dataclasses import dataclass
+
+from regblock.dtypes import Array, DType
+from regblock.graph.core import Graph, Tensor
+from regblock.graph.sources import Constant
+from regblock.lang.ir import Function
+from regblock.lang.machine import Machine
+from regblock.lang.printer import Printed, print_functions, print_table, translation_unit
+from regblock.lower.entry import trace_plan
+from regblock.lower.lowering import Lowering
+from regblock.lower.plan import Plan
+from regblock.lower.planner import make_plan, vector_length
+
+_SMALLEST_UNIT = 20_000  # characters of C that repay starting another compiler
+
+
+@dataclass(frozen=True)
+class Generated:
+    """`plans` and `messages` are by entry point. "run" serves requests; "prepare", if there is one, gives the weights
+    of "run" that are not plain constants; "measure", if there is one, gives the vector length that those depend on."""
+
+    units: list[str]
+    plans: dict[str, Plan]
+    messages: dict[str, list[tuple[str, str]]]
+
+    def constants(self, entry: str) -> list[Array | None]:
+        """An entry's weights, with None for each that "prepare" gives."""
+        return [
+            each.operation.array if isinstance(each.operation, Constant) else None for each in self.plans[entry].weights
+        ]
+
+
+def generate(graph: Graph, machine: Machine) -> Generated:
+    plans = {"run": make_plan(graph, machine)}
+
+    def preparing(tensors: list[Tensor]) -> Plan:
+        lowered = make_plan(Graph((), tuple(tensors)), machine, prepares_weights=True)
+        lowered.measures |= plans["run"].measures
+        return lowered
+
+    if prepared := [tensor for tensor in plans["run"].weights if not isinstance(tensor.operation, Constant)]:
+        plans["prepare"] = preparing(prepared)
+        if machine.lanes(DType.float32).static_count is None:
+            plans["measure"] = preparing([vector_length(Lowering(machine, plans["run"]))])
+    functions: dict[object, Function] = {}
+    entries = {name: trace_plan(f"regblock_{name}", plan, machine, functions) for name, plan in plans.items()}
+    units = translation_units(print_functions(entry.function for entry in entries.values()))
+    units[0] += "".join(print_table(f"{entry.function.name}_signature", entry.signature) for entry in entries.values())
+    return Generated(units, plans, {name: entry.messages for name, entry in entries.items()})
+
+
+def translation_units(functions: list[Printed]) -> list[str]:
+    """One unit of about equal length per core, and the shared kernels in units of their own."""
+    own = [function for function in functions if function.role != "shared"]
+    length = sum(len(function.definition) for function in own)
+    groups: list[list[Printed]] = [[] for _ in range(min(len(os.sched_getaffinity(0)), 1 + length // _SMALLEST_UNIT))]
+    lengths = [0] * len(groups)
+    for function in sorted(own, key=lambda function: -len(function.definition)):
+        shortest = lengths.index(min(lengths))
+        groups[shortest].append(function)
+        lengths[shortest] += len(function.definition)
+    shared = sorted((function for function in functions if function.role == "shared"), key=lambda each: each.name)
+    tiles = [function for function in shared if function.name.startswith("sum_tile")]
+    groups += [tiles, [function for function in shared if function not in tiles]]
+    return [translation_unit(group) for group in groups if group]

@@ -1,0 +1,134 @@
+"""The state of lowering one graph, and the services that lowering rules use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from regblock.dtypes import DType
+from regblock.graph.core import Operation, Tensor
+from regblock.kernels.maps import map_elements
+from regblock.lang import Lanes
+from regblock.lang.machine import Machine
+from regblock.lower.fusion import Lazy, Output
+from regblock.lower.plan import Buffer, Plan, Step, Stored, Term, buffers_of
+from regblock.shapes import extents, strides
+from regblock.shapes.polynomial import Extent, Shape
+
+Rule: TypeAlias = Callable[["Lowering", Tensor, Any], Lazy]
+RULES: dict[type[Operation], list[tuple[Callable[[Tensor], bool], Rule]]] = {}
+
+
+def lowers(kind: type[Operation], when: Callable[[Tensor], bool] = lambda tensor: True) -> Callable[[Rule], Rule]:
+    """Registers `rule(lowering, tensor, operation)`. The first registered whose condition holds is used."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.setdefault(kind, []).append((when, rule))
+        return rule
+
+    return register
+
+
+def rule_for(tensor: Tensor) -> Rule | None:
+    return next((rule for when, rule in RULES.get(type(tensor.operation), ()) if when(tensor)), None)
+
+
+@dataclass(frozen=True)
+class Producer:
+    """A step that is put off until its result is needed, so that what is done to the result can be its epilogue."""
+
+    shape: Shape
+    origin: str
+    call: Callable[[Output], tuple[Any, ...]]  # gives the kernel, followed by its arguments
+
+
+class Lowering:
+    def __init__(self, machine: Machine, plan: Plan) -> None:
+        self.machine, self.plan = machine, plan
+        self.values: dict[Tensor, Lazy] = {}
+        self.weights: dict[Buffer, Tensor] = {}
+        self._deferred: dict[Buffer, Producer] = {}
+
+    def lane_count(self, lanes: Lanes) -> Extent:
+        if lanes.static_count is not None:
+            return lanes.static_count
+        name = extents.symbol(f"lanes of {lanes}", (1, 2**16))
+        self.plan.measures[name] = lanes
+        return name.extent
+
+    def allocate(self, shape: Shape, dtype: DType) -> Stored:
+        return Stored.filling(Buffer(dtype, extents.product(shape)), shape)
+
+    def weight(self, tensor: Tensor) -> Stored:
+        buffer = Buffer(tensor.dtype, tensor.size, "weight")
+        self.weights[buffer] = tensor
+        return Stored.filling(buffer, tensor.shape)
+
+    def step(
+        self, origins: tuple[str, ...], kernel: Callable[..., None], *arguments: Any, term: Term = "compute"
+    ) -> None:
+        step = Step(kernel, arguments, origins, term)
+        for buffer in buffers_of(step):
+            self.produce(buffer)
+        self.plan.actions.append(step)
+
+    def defer(self, tensor: Tensor, shape: Shape, call: Callable[[Output], tuple[Any, ...]]) -> Lazy:
+        """The result of a kernel that takes an epilogue. `call` gets an output of `shape`."""
+        result = self.allocate(shape, tensor.dtype)
+        assert result.buffer is not None
+        self._deferred[result.buffer] = Producer(shape, tensor.origin, call)
+        return Lazy.of(result)
+
+    def is_deferred(self, lazy: Lazy) -> bool:
+        return any(operand.buffer in self._deferred for operand in lazy.operands)
+
+    def produce(self, buffer: Buffer | None) -> None:
+        """Make sure that a step has filled `buffer`."""
+        if buffer is not None and (producer := self._deferred.pop(buffer, None)):
+            result = Stored.filling(buffer, producer.shape)
+            self.step((producer.origin,), *producer.call(Output(Lazy.of(result).given(result), result)))
+
+    def store(self, lazy: Lazy, destination: Stored, term: Term = "compute") -> None:
+        """Evaluate an expression: in the epilogue of a kernel that feeds it if possible, or else in a loop of its own."""
+        if 0 in lazy.shape:
+            return
+        for operand in lazy.operands:
+            if operand.buffer and (producer := self._deferred.get(operand.buffer)) and _is_whole(operand, lazy):
+                if output := Output(lazy.given(operand), destination).reshaped(producer.shape):
+                    return self.step((producer.origin, *lazy.origins), *producer.call(output))
+        shape = strides.coalesce(lazy.shape, [stored.strides for stored in (destination, *lazy.operands)])
+        output = Output(lazy, destination).reshaped(shape)
+        assert output is not None
+        self.step(lazy.origins, map_elements, shape, output.expression, output.destination, term=term)
+
+    def copy(self, lazy: Lazy, term: Term = "compute") -> Stored:
+        result = self.allocate(lazy.shape, lazy.dtype)
+        self.store(lazy, result, term)
+        return result
+
+    def strided(self, tensor: Tensor) -> Stored:
+        """The tensor in memory, with whatever strides it has."""
+        stored = self.values[tensor].stored or self.copy(self.values[tensor])
+        self.produce(stored.buffer)
+        self.values[tensor] = Lazy.of(stored)
+        return stored
+
+    def contiguous(self, tensor: Tensor) -> Stored:
+        stored = self.strided(tensor)
+        if not stored.is_contiguous:
+            self.values[tensor] = Lazy.of(stored := self.copy(self.values[tensor]))
+        return stored
+
+    def with_contiguous_rows(self, tensor: Tensor) -> Stored:
+        stored = self.strided(tensor)
+        return stored if stored.strides[-1] == 1 else self.contiguous(tensor)
+
+
+def _is_whole(operand: Stored, lazy: Lazy) -> bool:
+    """Whether the expression reads each element of the operand's buffer once, in order, and in no other way."""
+    assert operand.buffer is not None
+    alone = sum(other.buffer is operand.buffer for other in lazy.operands) == 1
+    return (
+        alone and operand.offset == 0 and operand.is_contiguous and extents.product(lazy.shape) == operand.buffer.size
+    )

@@ -1,0 +1,98 @@
+"""A plan: the buffers of a request, and what is done to them, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from regblock.dtypes import DType
+from regblock.graph.core import Tensor
+from regblock.graph.movement import View
+from regblock.lang import Lanes
+from regblock.shapes import strides
+from regblock.shapes.guards import Guard
+from regblock.shapes.polynomial import Atom, Extent, Shape
+from regblock.trees import leaves
+
+# The terms of T_request. Weight preparation is a plan of its own.
+Term: TypeAlias = Literal["prepare_inputs", "compute", "restore_outputs", "fallbacks"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` elements. `index` is a position among the plan's inputs, weights or outputs, or a temporary's slot."""
+
+    dtype: DType
+    size: Extent
+    kind: Literal["input", "weight", "output", "temporary"] = "temporary"
+    index: int = -1
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor's place in a buffer. Without a buffer, each element's value is its own offset."""
+
+    buffer: Buffer | None
+    offset: Extent
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def filling(buffer: Buffer, shape: Shape) -> Stored:
+        return Stored(buffer, 0, shape, strides.contiguous(shape))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return strides.is_contiguous(self.shape, self.strides)
+
+    def viewed(self, view: View) -> Stored:
+        offset, steps = view.located(self.strides)
+        return Stored(self.buffer, self.offset + offset, view.shape, steps)
+
+    def reshaped(self, shape: Shape) -> Stored | None:
+        steps = strides.reshaped(self.shape, self.strides, shape)
+        return None if steps is None else Stored(self.buffer, self.offset, shape, steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of a kernel. In `arguments`, extents, buffers and fused expressions stand for their run-time forms."""
+
+    kernel: Callable[..., None]
+    arguments: tuple[Any, ...]
+    origins: tuple[str, ...]
+    term: Term = "compute"
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """Gives a symbol the value of a stored scalar."""
+
+    symbol: Atom
+    source: Stored
+    origin: str
+
+
+Action: TypeAlias = Step | Read | Guard
+
+
+def buffers_of(action: Action) -> list[Buffer]:
+    return list(dict.fromkeys(leaves(action, Buffer)))
+
+
+@dataclass
+class Plan:
+    """`weights` are constants, or tensors that weight preparation computes. `measures` are symbolic lane counts."""
+
+    inputs: tuple[Tensor, ...]
+    actions: list[Action] = field(default_factory=list)
+    outputs: list[Stored] = field(default_factory=list)
+    weights: list[Tensor] = field(default_factory=list)
+    measures: dict[Atom, Lanes] = field(default_factory=dict)
+    slots: int = 0
+
+
+def standing_for(kind: Callable[..., object], *fields: object) -> Any:
+    """One of a kernel's dataclasses, holding extents and stored tensors until the entry point binds them."""
+    return kind(*fields)

@@ -1,0 +1,127 @@
+"""Walks a graph, and decides which tensors are weights, which are stored and when each guard is checked."""
+
+from collections.abc import Sequence
+
+from regblock.dtypes import DType
+from regblock.graph.arithmetic import Map
+from regblock.graph.core import Graph, Tensor, consumers, in_order
+from regblock.graph.layout import RowMajor, layout_of
+from regblock.graph.movement import Reshape, Take, View
+from regblock.graph.sources import Input, Symbolic
+from regblock.lang.machine import Machine
+from regblock.lower import composites, primitives, products  # noqa: F401 - they register their rules
+from regblock.lower.fusion import Lazy
+from regblock.lower.lowering import Lowering, rule_for
+from regblock.lower.memory import assign_slots
+from regblock.lower.plan import Plan, Read, Stored, buffers_of
+from regblock.shapes import extents
+from regblock.shapes.guards import Guard
+from regblock.shapes.polynomial import Atom, Polynomial, symbols
+from regblock.trees import leaves
+
+_RECOMPUTED_COST = 6  # up to which an expression with one load is evaluated again for each of its readers
+_LARGEST_EXPRESSION = 48  # instructions
+
+
+def is_claimed(tensor: Tensor) -> bool:
+    return rule_for(tensor) is not None
+
+
+def make_plan(graph: Graph, machine: Machine, *, prepares_weights: bool = False) -> Plan:
+    """Unless it `prepares_weights`, a plan leaves work that needs no input to the plan that does."""
+    lowering = Lowering(machine, Plan(graph.inputs))
+    prepared = set() if prepares_weights else _preparable(in_order(graph.roots))
+    order = in_order(graph.roots, prepared)
+    shared = _shared(order, graph.roots)
+    guards, unread = list(graph.guards), list(graph.readings.items())[::-1]
+    if prepared:
+        _check_vector_length(lowering)
+    guards = _check_guards(lowering, guards, unread)
+    for tensor in order:
+        rule = rule_for(tensor)
+        assert rule is not None, f"nothing lowers {tensor}"
+        lazy = Lazy.of(lowering.weight(tensor)) if tensor in prepared else rule(lowering, tensor, tensor.operation)
+        lowering.values[tensor] = lazy
+        is_dear = lazy.cost > _RECOMPUTED_COST or lazy.loads > 1 or lowering.is_deferred(lazy)
+        if (tensor in shared and is_dear) or len(lazy.program.instructions) > _LARGEST_EXPRESSION:
+            lowering.strided(tensor)
+        while unread and unread[-1][1] in lowering.values:
+            name, source = unread.pop()
+            lowering.plan.actions.append(Read(name, lowering.strided(source), source.origin))
+            guards = _check_guards(lowering, guards, unread)
+    for tensor in graph.outputs:
+        _return(lowering, tensor)
+    return _finish(lowering)
+
+
+def vector_length(lowering: Lowering) -> Tensor:
+    """The number that packed weights depend on, where the hardware chooses it."""
+    count = lowering.lane_count(lowering.machine.lanes(DType.float32))
+    return Tensor(Symbolic((count,), (), DType.int64), (), (), DType.int64, "the vector length")
+
+
+def _check_vector_length(lowering: Lowering) -> None:
+    now = lowering.lane_count(lowering.machine.lanes(DType.float32))
+    if isinstance(now, Polynomial):
+        then = extents.symbol("lanes when packed")
+        message = "the weights were packed for vectors of {} lanes, but this thread's have {}"
+        lowering.plan.actions.append(Read(then, lowering.weight(vector_length(lowering)), ""))
+        lowering.plan.actions.append(Guard(extents.equal(then.extent, now), "", message, (then.extent, now)))
+
+
+def _check_guards(lowering: Lowering, guards: list[Guard], unread: Sequence[tuple[Atom, Tensor]]) -> list[Guard]:
+    """Add the guards whose symbols are known by now to the plan, and return the others."""
+    unknown = {name for name, _ in unread}
+    waiting: list[Guard] = []
+    for guard in guards:
+        is_ready = all(unknown.isdisjoint(symbols(extent)) for extent in (guard.condition, *guard.values))
+        (lowering.plan.actions if is_ready else waiting).append(guard)
+    return waiting
+
+
+def _preparable(order: Sequence[Tensor]) -> set[Tensor]:
+    """The tensors that need a step of their own, but no input. What fuses into its readers is left to them."""
+    fixed: set[Tensor] = set()
+    for tensor in order:
+        varies = isinstance(tensor.operation, Input) or leaves(tensor.operation, Polynomial)
+        if not varies and fixed.issuperset(tensor.inputs):
+            fixed.add(tensor)
+    return {each for each in fixed if each.inputs and not isinstance(each.operation, Map | View | Reshape | Take)}
+
+
+def _shared(order: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
+    """The tensors that more than one fused expression reads. Paths that meet again in one map count as one."""
+    readers, results = consumers(order), set(roots)
+    group: dict[Tensor, Tensor] = {}
+    shared = set()
+    for tensor in reversed(order):
+        groups = {group[reader] if isinstance(reader.operation, Map) else reader for reader in readers[tensor]}
+        if len(groups) + (tensor in results) > 1:
+            shared.add(tensor)
+        only_maps = all(isinstance(reader.operation, Map) for reader in readers[tensor])
+        group[tensor] = groups.pop() if groups and only_maps and tensor not in shared else tensor
+    return shared
+
+
+def _return(lowering: Lowering, tensor: Tensor) -> None:
+    """A temporary that holds exactly the tensor becomes the output itself. Anything else is copied."""
+    stored = lowering.strided(tensor)
+    assert stored.buffer is not None
+    is_exact = stored.offset == 0 and stored.is_contiguous and stored.buffer.size == extents.product(stored.shape)
+    if stored.buffer.kind != "temporary" or not is_exact:
+        assert layout_of(tensor) == RowMajor()
+        stored = lowering.copy(Lazy.of(stored).attributed(tensor.origin), "restore_outputs")
+    assert stored.buffer is not None
+    stored.buffer.kind, stored.buffer.index = "output", len(lowering.plan.outputs)
+    lowering.plan.outputs.append(Stored.filling(stored.buffer, stored.shape))
+
+
+def _finish(lowering: Lowering) -> Plan:
+    plan = lowering.plan
+    for action in plan.actions:
+        for buffer in buffers_of(action):
+            if buffer.kind == "weight" and buffer.index < 0:
+                buffer.index = len(plan.weights)
+                plan.weights.append(lowering.weights[buffer])
+    assign_slots(plan)
+    return plan

@@ -1,0 +1,141 @@
+"""Lowering rules for sources, movement, maps and reductions."""
+
+from regblock.dtypes import DType
+from regblock.graph.arithmetic import Map, Reduce
+from regblock.graph.build import with_extent
+from regblock.graph.core import Tensor
+from regblock.graph.movement import Concat, Pad, Reshape, Take, View
+from regblock.graph.sources import Constant, Input, Iota, Symbolic, given_stride
+from regblock.kernels.maps import write_numbers
+from regblock.kernels.reductions import reduce_columns, reduce_rows
+from regblock.lower.fusion import Lazy, combine
+from regblock.lower.lowering import Lowering, lowers
+from regblock.lower.plan import Buffer, Stored
+from regblock.shapes import strides
+from regblock.shapes.polynomial import Extent, Shape
+
+_INDEX_ARITHMETIC_COST = 8  # up to which an expression that reads no memory is recomputed for each repeat
+_TAKE_COST = 4
+
+
+@lowers(Input)
+def _input(lowering: Lowering, tensor: Tensor, operation: Input) -> Lazy:
+    buffer = Buffer(tensor.dtype, tensor.size, "input", lowering.plan.inputs.index(tensor))
+    if not operation.strided:
+        return Lazy.of(Stored.filling(buffer, tensor.shape))
+    steps = tuple(given_stride(operation.name, axis).extent for axis in range(tensor.rank))
+    return Lazy.of(Stored(buffer, 0, tensor.shape, steps))
+
+
+@lowers(Constant)
+def _constant(lowering: Lowering, tensor: Tensor, operation: Constant) -> Lazy:
+    if operation.array.size == 1:
+        return Lazy.literal(operation.array.item(), tensor.shape, tensor.dtype)
+    return Lazy.of(lowering.weight(tensor))
+
+
+@lowers(Symbolic)
+def _symbolic(lowering: Lowering, tensor: Tensor, operation: Symbolic) -> Lazy:
+    if len(operation.values) == 1:
+        value = Lazy.of(Stored(None, operation.values[0], tensor.shape, (0,) * tensor.rank))
+        return value if tensor.dtype is DType.int64 else combine("cast", tensor.dtype, 0, tensor.origin, [value])
+    result = lowering.allocate(tensor.shape, tensor.dtype)
+    lowering.step((tensor.origin,), write_numbers, operation.values, result.buffer)
+    return Lazy.of(result)
+
+
+@lowers(Iota)
+def _iota(lowering: Lowering, tensor: Tensor, operation: Iota) -> Lazy:
+    return Lazy.of(Stored(None, 0, tensor.shape, (1,)))
+
+
+@lowers(Map)
+def _map(lowering: Lowering, tensor: Tensor, operation: Map) -> Lazy:
+    parts = [lowering.values[source] for source in tensor.inputs]
+    return combine(operation.function, tensor.dtype, operation.cost, tensor.origin, parts)
+
+
+@lowers(Take)
+def _take(lowering: Lowering, tensor: Tensor, operation: Take) -> Lazy:
+    table, offsets = tensor.inputs
+    return combine(
+        "take", tensor.dtype, _TAKE_COST, tensor.origin, [lowering.values[offsets]], lowering.contiguous(table)
+    )
+
+
+@lowers(View)
+def _view(lowering: Lowering, tensor: Tensor, view: View) -> Lazy:
+    (source,) = tensor.inputs
+    lazy = lowering.values[source]
+    if view.repeats and (lazy.loads or lazy.cost > _INDEX_ARITHMETIC_COST):
+        lazy = Lazy.of(lowering.strided(source))
+    return lazy.viewed(view)
+
+
+@lowers(Reshape)
+def _reshape(lowering: Lowering, tensor: Tensor, operation: Reshape) -> Lazy:
+    (source,) = tensor.inputs
+    result = lowering.values[source].reshaped(tensor.shape) or Lazy.of(lowering.contiguous(source)).reshaped(
+        tensor.shape
+    )
+    assert result is not None
+    return result
+
+
+def region(stored: Stored, start: Shape, shape: Shape) -> Stored:
+    whole = View.of_axes(stored.shape, tuple(range(len(shape))), shape)
+    return stored.viewed(View(shape, start, whole.steps))
+
+
+@lowers(Concat)
+def _concat(lowering: Lowering, tensor: Tensor, operation: Concat) -> Lazy:
+    """Each part is evaluated straight into its place."""
+    result = lowering.allocate(tensor.shape, tensor.dtype)
+    start: Extent = 0
+    for part in tensor.inputs:
+        place = region(result, with_extent((0,) * tensor.rank, operation.axis, start), part.shape)
+        lowering.store(lowering.values[part].attributed(tensor.origin), place)
+        start += part.shape[operation.axis]
+    return Lazy.of(result)
+
+
+@lowers(Pad)
+def _pad(lowering: Lowering, tensor: Tensor, operation: Pad) -> Lazy:
+    """Peels the border off one axis at a time, so that no element is written twice."""
+    source, value = tensor.inputs
+    if lowering.values[value].loads:
+        lowering.strided(value)
+    inner = result = lowering.allocate(tensor.shape, tensor.dtype)
+    origin = (0,) * tensor.rank
+    for axis, (before, extent, after) in enumerate(zip(operation.before, source.shape, operation.after, strict=True)):
+        for start, count in ((0, before), (before + extent, after)):
+            border = region(inner, with_extent(origin, axis, start), with_extent(inner.shape, axis, count))
+            fill = lowering.values[value].viewed(View.of_axes((), (None,) * tensor.rank, border.shape))
+            lowering.store(fill.attributed(tensor.origin), border)
+        inner = region(inner, with_extent(origin, axis, before), with_extent(inner.shape, axis, extent))
+    lowering.store(lowering.values[source].attributed(tensor.origin), inner)
+    return Lazy.of(result)
+
+
+@lowers(Reduce)
+def _reduce(lowering: Lowering, tensor: Tensor, operation: Reduce) -> Lazy:
+    (source,) = tensor.inputs
+    kept_axes = tuple(axis for axis in range(source.rank) if axis not in operation.axes)
+    order = kept_axes + operation.axes
+    lazy = lowering.values[source].viewed(
+        View.of_axes(source.shape, order, tuple(source.shape[axis] for axis in order))
+    )
+    split = len(kept_axes)
+    kept = strides.coalesce(lazy.shape[:split], [operand.strides[:split] for operand in lazy.operands])
+    reduced = strides.coalesce(lazy.shape[split:], [operand.strides[split:] for operand in lazy.operands])
+    merged, result = lazy.reshaped(kept + reduced), lowering.allocate(kept, tensor.dtype)
+    assert merged is not None and result.buffer is not None
+
+    def unit_strides(axis: int) -> int:
+        return sum(
+            operand.strides[axis] == 1 for operand in merged.operands if operand.buffer and operand.shape[axis] != 1
+        )
+
+    kernel = reduce_columns if unit_strides(len(kept) - 1) > unit_strides(-1) else reduce_rows
+    lowering.step((*lazy.origins, tensor.origin), kernel, operation.function, kept, reduced, merged, result)
+    return Lazy.of(Stored.filling(result.buffer, tensor.shape))

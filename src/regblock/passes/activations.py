@@ -1,0 +1,31 @@
+"""Recognises activations that exporters spell out."""
+
+import math
+
+from regblock.graph import build
+from regblock.graph.core import Tensor
+from regblock.graph.rewrite import arguments, either_order, factors, is_close, number, unscaled
+
+
+def small_power(tensor: Tensor) -> Tensor | None:
+    if not (pair := arguments(tensor, "power")):
+        return None
+    base, exponent = pair[0], number(pair[1])
+    if exponent in (2, 3, 4):
+        square = build.multiply(base, base)
+        return square if exponent == 2 else build.multiply(square, base if exponent == 3 else square)
+    return build.divide(1, base) if exponent == -1 and base.dtype.is_float else None
+
+
+def gelu(tensor: Tensor) -> Tensor | None:
+    """`x * (1 + erf(x / sqrt 2)) / 2`, with the factors in any order."""
+    parts, scale = factors(tensor, depth=1)
+    if len(parts) != 2 or not tensor.dtype.is_float:
+        return None
+    for x, gate in (parts, parts[::-1]):
+        for one, error_function in either_order(gate, "add"):
+            if number(one) == 1 and (inside := arguments(error_function, "erf")):
+                source, inner_scale = unscaled(inside[0])
+                if source is x and is_close(inner_scale, math.sqrt(0.5)) and is_close(scale, 0.5):
+                    return build.apply("gelu", x)
+    return None

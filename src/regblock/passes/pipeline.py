@@ -1,0 +1,27 @@
+"""The order of the passes."""
+
+from collections.abc import Callable
+
+from regblock.graph.core import Composite, Graph, Tensor, in_order
+from regblock.graph.rewrite import rewrite
+from regblock.passes import activations, attention, layout, norms
+
+
+def optimise(graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool]) -> Graph:
+    """An `optimistic` graph may gain guards that send unusual requests to the general code.
+
+    `is_claimed` says whether a kernel takes a composite as it is.
+    """
+
+    def is_unclaimed(tensor: Tensor) -> bool:
+        return isinstance(tensor.operation, Composite) and not is_claimed(tensor)
+
+    def expand(tensor: Tensor) -> Tensor | None:
+        operation = tensor.operation
+        return operation.expand(*tensor.inputs) if isinstance(operation, Composite) and is_unclaimed(tensor) else None
+
+    graph = rewrite(graph, activations.small_power, activations.gelu, norms.normalize, optimistic=optimistic)
+    graph = rewrite(graph, attention.attention, optimistic=optimistic)
+    while any(map(is_unclaimed, in_order(graph.roots))):
+        graph = rewrite(graph, expand, optimistic=optimistic)
+    return rewrite(graph, layout.pack_weights)

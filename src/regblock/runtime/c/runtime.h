@@ -1,0 +1,31 @@
+// The run time's own interfaces. All of it is baseline code.
+#pragma once
+
+#include "kernel.h"
+
+// pthread_atfork is not in glibc's shared library on every architecture; this is what it calls.
+int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void), void *library);
+
+// memory.c. Blocks are aligned to 64 bytes, and hold no particular values. NULL means that there is no memory.
+void *regblock_allocate(int64_t bytes);
+void regblock_release(void *block);
+// For tests: from now on each block ends at a page that can't be touched, and starts as all ones, which is NaN.
+void regblock_use_guard_pages(void);
+_Bool regblock_uses_guard_pages(void);
+
+// pool.c
+enum { REGBLOCK_MOST_THREADS = 1024 };
+// Runs every task on up to `threads` threads, this one included. Thread `i` is given `scratch[i].data`.
+void regblock_pool_run(RegblockRequest *, int64_t threads, int64_t tasks, const RegblockSlot *scratch, RegblockTask *,
+                       const RegblockWord *);
+
+// program.c: an entry point, its weights, and idle requests whose memory the next ones reuse.
+typedef struct RegblockProgram RegblockProgram;
+typedef void RegblockEntry(RegblockRequest *);
+RegblockProgram *regblock_program_open(RegblockEntry *, const RegblockSignature *, void **weights);
+void regblock_program_close(RegblockProgram *);
+// The caller fills in the inputs with their shapes and strides, and may give memory for outputs. It owns the others.
+RegblockRequest *regblock_request_begin(RegblockProgram *, int64_t threads);
+// After a failure, there are no outputs.
+void regblock_request_run(RegblockProgram *, RegblockRequest *);
+void regblock_request_end(RegblockProgram *, RegblockRequest *);

@@ -1,0 +1,71 @@
+"""One entry point of a compiled library, wherever it runs, and what its failures mean."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from regblock.dtypes import Array, DType
+from regblock.errors import InputError, OutOfMemoryError
+
+# The outputs; None if the arguments need normalising first; or a failure's status, message number and four values.
+Outcome: TypeAlias = list[Array] | tuple[int, ...] | None
+
+
+class Status(IntEnum):
+    """As in c/kernel.h."""
+
+    OK, REFUSED, BAD_INDEX, OUT_OF_MEMORY, NEEDS_GENERAL_CODE = range(5)
+
+
+class NeedsGeneralCode(Exception):
+    """An assumption that only protects an optimisation doesn't hold for this request."""
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: DType
+    rank: int
+    is_strided: bool = False
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    library: Path
+    name: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    messages: Sequence[Sequence[str]]  # (origin, template)
+
+
+class Program(ABC):
+    """`call` and `call_feed` are the cheap ways in, which leave anything unusual to `run`."""
+
+    def __init__(self, entry: EntryPoint) -> None:
+        self.entry = entry
+
+    @abstractmethod
+    def run(self, *arrays: Array) -> list[Array]:
+        """Takes arrays of the ports' types and ranks, with any strides, alignment and byte order."""
+
+    def call(self, *arrays: Any) -> Outcome:
+        return None
+
+    def call_feed(self, feed: Any) -> Outcome:
+        return None
+
+    def outputs_of(self, outcome: Outcome) -> list[Array]:
+        if isinstance(outcome, list):
+            return outcome
+        assert outcome is not None
+        status, message, *values = outcome
+        if status == Status.NEEDS_GENERAL_CODE:
+            raise NeedsGeneralCode
+        if status == Status.OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"the request needs a block of {values[0]:,} bytes, and there is no memory for it")
+        origin, template = self.entry.messages[message]
+        template = "index {} is out of range for an axis of {}" if status == Status.BAD_INDEX else template
+        raise InputError(f"{origin}: " * bool(origin) + template.format(*values))

@@ -1,0 +1,88 @@
+"""Compiled graphs in the cache: a record that names a library, and apart from it the prepared weights."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from regblock.dtypes import Array, DType
+from regblock.progress import stage
+from regblock.runtime.device import Device
+from regblock.runtime.program import EntryPoint, Port, Program
+from regblock.runtime.weights import map_weights, write_weights
+from regblock.toolchain import cache
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`entries` are as lower/library.py describes them. `constants` has None for each weight that "prepare" gives."""
+
+    entries: dict[str, EntryPoint]
+    constants: dict[str, list[Array | None]]
+
+    def weights(self, device: Device) -> list[Array]:
+        """The weights of "run", prepared on the device."""
+        prepared: list[Array] = []
+        if "prepare" in self.entries:
+            given = [constant for constant in self.constants["prepare"] if constant is not None]
+            prepared = device.load(self.entries["prepare"], given, 0).run()[::-1]
+        return [prepared.pop() if constant is None else constant for constant in self.constants["run"]]
+
+    def load(self, device: Device, threads: int = 0) -> Program:
+        return device.load(self.entries["run"], self.weights(device), threads)
+
+
+@functools.cache
+def compiler_identity() -> str:
+    """Changes with any file of this package, so that no cached result outlives the code that made it."""
+    files = (Path(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
+    statuses = ((file.name, file.stat()) for file in files if file.suffix in (".py", ".c", ".h"))
+    return cache.key(sorted((name, status.st_size, status.st_mtime_ns) for name, status in statuses))
+
+
+def entry_to_record(entry: EntryPoint) -> dict[str, Any]:
+    inputs, outputs = (
+        [[p.name, p.dtype.name, p.rank, p.is_strided] for p in ports] for ports in (entry.inputs, entry.outputs)
+    )
+    return {
+        "library": entry.library.name,
+        "name": entry.name,
+        "inputs": inputs,
+        "outputs": outputs,
+        "messages": entry.messages,
+    }
+
+
+def entry_from_record(record: dict[str, Any], folder: Path) -> EntryPoint:
+    inputs, outputs = (
+        [Port(name, DType[dtype], *rest) for name, dtype, *rest in record[side]] for side in ("inputs", "outputs")
+    )
+    return EntryPoint(folder / record["library"], record["name"], inputs, outputs, record["messages"])
+
+
+def load_program(identity: object, device: Device, threads: int, compile: Callable[[], Compiled]) -> Program:
+    """The program for whatever `identity` stands for. `compile` is called only if the cache can't serve it."""
+    name = cache.key(compiler_identity(), identity, device.code_identity)
+    records = cache.read_record("programs", name) or {}
+    entries = {entry: entry_from_record(record, cache.path("libraries", "")) for entry, record in records.items()}
+    if entries and entries["run"].library.exists():
+        weights_name = _weights_name(name, entries, device)
+        path = cache.path("weights", weights_name)
+        if (index := cache.read_record("weights", weights_name)) is not None and path.exists():
+            return device.load(entries["run"], map_weights(path, index), threads)
+    compiled = compile()
+    weights_name = _weights_name(name, compiled.entries, device)
+    with stage("Preparing weights"), cache.writing(path := cache.path("weights", weights_name)) as temporary:
+        index = write_weights(temporary, compiled.weights(device))
+    cache.write_record("weights", weights_name, index)
+    cache.write_record("programs", name, {entry: entry_to_record(point) for entry, point in compiled.entries.items()})
+    return device.load(compiled.entries["run"], map_weights(path, index), threads)
+
+
+def _weights_name(name: str, entries: dict[str, EntryPoint], device: Device) -> str:
+    """One library serves every vector length, but each length has its own packed weights."""
+    return cache.key(name, "measure" in entries and int(device.load(entries["measure"], [], 1).run()[0]))

@@ -1,0 +1,87 @@
+"""Where a model comes from, and what can be known of it without compiling it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from regblock.errors import InputError, ModelError
+from regblock.external import external_file
+from regblock.runtime.store import compiler_identity
+from regblock.toolchain import cache
+
+if TYPE_CHECKING:
+    from regblock.frontend.loading import Model
+
+_HUB = "hf:"
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or an output. `shape` holds numbers, names and None, and is itself None if the rank is unknown."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+
+
+def _download(name: str) -> Path:
+    parts = name.removeprefix(_HUB).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise ModelError(f"{name!r} is not of the form hf:OWNER/REPO/PATH")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise ModelError("hf: names need the huggingface_hub package: pip install huggingface_hub") from None
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise ModelError(f"can't download {name}: {str(error).strip().splitlines()[0]}") from error
+
+
+class Source:
+    """A model named by a path or an hf: name, or given as bytes. `onnx` is imported only if the cache falls short."""
+
+    def __init__(self, model: str | os.PathLike[str] | bytes) -> None:
+        if not isinstance(model, str | os.PathLike | bytes):
+            raise InputError(f"a model is a path, an hf: name or bytes, not {type(model).__name__}")
+        self.name = "the model" if isinstance(model, bytes) else os.fspath(model)
+        is_remote = isinstance(model, str) and model.startswith(_HUB)
+        self.content = (
+            model if isinstance(model, bytes) else _download(self.name) if is_remote else Path(model).absolute()
+        )
+        digest = self._digest(self.content)
+        name = cache.key(compiler_identity(), digest)
+        interface: dict[str, Any] | None = cache.read_record("interfaces", name)
+        if interface is None:
+            cache.write_record("interfaces", name, interface := self.model.interface())
+        self.inputs, self.overridable, self.outputs = (
+            [Argument(**each) for each in interface[kind]] for kind in ("inputs", "overridable", "outputs")
+        )
+        self.metadata: dict[str, Any] = interface["metadata"]
+        for location in interface["external"] if is_remote else ():
+            _download(f"{self.name.rpartition('/')[0]}/{location}")
+        path = self.content if isinstance(self.content, Path) else None
+        self.identity = (digest, *(self._digest(external_file(path, location)) for location in interface["external"]))
+
+    def _digest(self, content: Path | bytes) -> str:
+        if isinstance(content, bytes):
+            return hashlib.sha256(content).hexdigest()
+        try:
+            return cache.file_digest(content)
+        except OSError as error:
+            raise ModelError(f"can't read {error.filename}: {error.strerror}") from error
+
+    @cached_property
+    def model(self) -> Model:
+        from regblock.frontend.loading import Model
+
+        return Model.read(self.content)
+
+    def forget_model(self) -> None:
+        """Free the parsed file, which holds a copy of every weight."""
+        self.__dict__.pop("model", None)

@@ -1,0 +1,119 @@
+"""Vectors of a fixed length, in clang's vector extensions. They need no header, which keeps compiling quick.
+
+Types are named by element and lane count, as `f32x8`. A mask is a vector of int32, all ones or all zeros in each
+lane; clang removes the conversions to the width of what it selects.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from regblock.dtypes import DType
+from regblock.lang.ir import Lanes, Operand
+from regblock.lang.spelling import OPERATORS, scalar_type
+from regblock.targets.target import Target
+
+_OPERATIONS = OPERATORS | {
+    "splat": "{0}",
+    "convert": "__builtin_convertvector({0}, {type})",
+    "select": "__builtin_convertvector({0}, {selector}) ? {1} : {2}",
+    "merge": "__builtin_convertvector({numbers} < (int32_t){active}, {selector}) ? {0} : {1}",
+    "shuffle": "__builtin_shufflevector({0}, {1}, {detail})",
+    "lane_numbers": "{indices}",
+    "load": "*({type} *){0}",
+    "store": "*({type} *){1} = {0}",
+    "load_indexed": "__builtin_masked_gather({mask}, {1}, {0}, ({type})0)",
+    "store_indexed": "__builtin_masked_scatter({mask}, {2}, {0}, {1})",
+    "load_strided": "__builtin_masked_gather({mask}, {indices} * {1}, {0}, ({type})0)",
+    "store_strided": "__builtin_masked_scatter({mask}, {indices} * {2}, {0}, {1})",
+}
+_PARTIAL = {
+    "load": "__builtin_masked_load({mask}, {0}, ({type})0)",
+    "store": "__builtin_masked_store({mask}, {0}, {1})",
+}
+_COMPARISONS = ("less", "less_equal", "equal")
+
+
+@dataclass(frozen=True)
+class FixedLanes(Lanes):
+    """Subclasses override `template` for what their instruction set does better."""
+
+    count: int
+
+    @property
+    def static_count(self) -> int:
+        return self.count
+
+    def type_name(self, dtype: DType) -> str:
+        return f"i32x{self.count}" if dtype is DType.bool else f"{dtype.kind}{dtype.bits}x{self.count}"
+
+    def declarations(self) -> str:
+        vector = f"ext_vector_type({self.count})"
+        lines = [
+            f"typedef {scalar_type(dtype)} {self.type_name(dtype)} __attribute__(({vector}, aligned({dtype.size})));"
+            for dtype in DType
+            if dtype is not DType.bool and dtype.arithmetic is dtype
+        ]
+        numbers = ", ".join(map(str, range(self.count)))
+        lines.append(f"typedef _Bool bits{self.count} __attribute__(({vector}));")
+        lines.append(f"#define LANES{self.count}(type) ((type){{{numbers}}})")
+        return "\n".join(lines)
+
+    def template(self, operation: str, dtype: DType, partial: bool) -> str:
+        if operation in _COMPARISONS:
+            return f"__builtin_convertvector({_OPERATIONS[operation]}, {{type}})"
+        return (partial and _PARTIAL.get(operation)) or _OPERATIONS[operation]
+
+    def spell(self, operation: str, dtype: DType, operands: list[Operand], active: str | None, detail: Any) -> str:
+        if operation.startswith("reduce_"):
+            return self._reduce(operation.removeprefix("reduce_"), operands[0])
+        in_memory = operation.startswith(("load", "store"))
+        texts = [operand.text if in_memory else self._as_vector(operand) for operand in operands]
+        numbers, bits = f"LANES{self.count}({self.type_name(DType.int32)})", f"bits{self.count}"
+        expression = self.template(operation, dtype, active is not None).format(
+            *texts,
+            type=self.type_name(dtype),
+            selector=self.type_name(DType.of("i", 32 if dtype is DType.bool else dtype.bits)),
+            numbers=numbers,
+            indices=f"LANES{self.count}({self.type_name(DType.int64)})",
+            active=active,
+            mask=f"__builtin_convertvector({numbers} < (int32_t){active or self.count}, {bits})",
+            detail=detail and ", ".join(map(str, detail)),
+        )
+        if operation == "load_strided":  # a stride that is only known at run time is usually 1
+            return f"{operands[1]} == 1 ? {self.spell('load', dtype, operands, active, None)} : {expression}"
+        return expression
+
+    def _as_vector(self, operand: Operand) -> str:
+        if operand.is_vector:
+            return operand.text
+        return f"({self.type_name(operand.dtype)})({'-' * (operand.dtype is DType.bool)}{operand})"
+
+    def _reduce(self, operation: str, operand: Operand) -> str:
+        """Folds the upper half onto the lower, again and again."""
+        steps, half = [f"{self.type_name(operand.dtype)} low = {operand}, high;"], self.count // 2
+        while half:
+            lanes = ", ".join(str(lane + half if lane < half else -1) for lane in range(self.count))
+            steps.append(f"high = __builtin_shufflevector(low, low, {lanes});")
+            steps.append(f"low = {OPERATORS[operation].format('low', 'high')};")
+            half //= 2
+        return f"({{ {' '.join(steps)} low[0]; }})"
+
+
+class FixedTarget(Target):
+    """An instruction set whose vector registers hold `vector_bytes`."""
+
+    vector_bytes: ClassVar[int]
+    lanes_class: ClassVar[type[FixedLanes]] = FixedLanes
+
+    def vector(self, dtype: DType, group: int) -> Lanes:
+        return self.lanes_class(group * self.vector_bytes // dtype.size)
+
+    def transposing_lanes(self) -> Lanes | None:
+        return self.lanes_class(4)
+
+
+class Scalar(Target):
+    """One lane: the architecture's baseline instructions, with no vectors."""
+
+    def vector(self, dtype: DType, group: int) -> Lanes:
+        return FixedLanes(1)

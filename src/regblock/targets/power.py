@@ -1,0 +1,66 @@
+"""POWER: VSX vectors, and POWER10's Matrix-Multiply Assist."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from regblock.dtypes import DType
+from regblock.lang import Pointer, TileInstruction, Value, Variable, lane_count, local, whole
+from regblock.lang.ir import Opaque
+from regblock.lang.operations import intrinsic, intrinsic_statement
+from regblock.targets.fixed import FixedTarget
+
+_PAIR = Opaque("__vector_pair")
+_ACCUMULATOR = Opaque("__vector_quad")
+_BYTES = "__vector unsigned char"
+
+
+@dataclass(frozen=True)
+class Paired(TileInstruction):
+    """Loads two vectors with one `lxvp`. It takes the builtin, because clang splits a plain load of a pair."""
+
+    def load_right(self, row: Pointer, vectors: int) -> Iterator[Value]:
+        width = lane_count(self.lanes)
+        for vector in range(0, vectors - 1, 2):
+            pair = Variable(intrinsic("__builtin_vsx_lxvp(0, (const __vector_pair *){0})", _PAIR, row + vector * width))
+            yield from self._unpack("__builtin_vsx_disassemble_pair({0}, &{1})", pair, 2)
+        if vectors % 2:
+            yield row[whole(self.lanes) + (vectors - 1) * width]
+
+    def _unpack(self, template: str, registers: Variable[Value], count: int) -> list[Value]:
+        """The builtins write to memory, and clang then keeps that memory in registers."""
+        width = lane_count(self.lanes)
+        memory = local(self.dtype, count * width)
+        intrinsic_statement(template, memory, registers.storage)
+        return [memory[whole(self.lanes) + vector * width] for vector in range(count)]
+
+
+@dataclass(frozen=True)
+class OuterProduct(Paired):
+    """`xvf32gerpp`: a 4 x 4 block in one of eight accumulators, each of which overlays four VSX registers."""
+
+    rows = 4
+    left_rows = 4
+
+    def accumulator(self) -> Variable[Value]:
+        return Variable(intrinsic("({{ __vector_quad zero; __builtin_mma_xxsetaccz(&zero); zero; }})", _ACCUMULATOR))
+
+    def load_left(self, rows: list[Pointer]) -> Iterator[Value]:
+        return self.load_right(rows[0], len(rows) // self.rows)
+
+    def accumulate(self, accumulator: Variable[Value], left: Value, right: Value) -> None:
+        template = f"__builtin_mma_xvf32gerpp(&{{0}}, ({_BYTES}){{1}}, ({_BYTES}){{2}})"
+        intrinsic_statement(template, accumulator.storage, left, right)
+
+    def extract(self, accumulator: Variable[Value]) -> list[Value]:
+        return self._unpack("__builtin_mma_disassemble_acc({0}, &{1})", accumulator, self.rows)
+
+
+class Power10(FixedTarget):
+    flags = ("-mcpu=pwr10",)
+    vector_bytes = 16
+
+    def row_instruction(self, dtype: DType) -> TileInstruction:
+        return Paired(dtype, self.vector(dtype, 1))
+
+    def instruction(self, dtype: DType) -> TileInstruction:
+        return OuterProduct(dtype, self.vector(dtype, 1)) if dtype is DType.float32 else self.row_instruction(dtype)

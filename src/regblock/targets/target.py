@@ -1,0 +1,53 @@
+"""What every instruction set shares: how a record's numbers become lanes and tiles."""
+
+import importlib
+from abc import abstractmethod
+from typing import ClassVar
+
+from regblock.dtypes import DType
+from regblock.lang import Lanes, Tile, TileInstruction
+from regblock.lang.machine import Caches, Machine
+from regblock.targets.records import Record, default_record
+from regblock.targets.registry import listing
+
+
+class Target(Machine):
+    """An instruction set, tuned by a record. `flags` are clang's."""
+
+    flags: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, record: Record, caches: Caches | None = None) -> None:
+        self.record, self.caches = record, caches or record.caches
+
+    @abstractmethod
+    def vector(self, dtype: DType, group: int) -> Lanes:
+        """The lanes with which a vector of `dtype` fills `group` registers."""
+
+    def row_instruction(self, dtype: DType) -> TileInstruction:
+        """A scalar times a vector, which needs no packed left operand."""
+        return TileInstruction(dtype, self.vector(dtype, self.record.tile_group))
+
+    def instruction(self, dtype: DType) -> TileInstruction:
+        """The best multiply-accumulate for whole tiles. It has the lanes of `row_instruction`."""
+        return self.row_instruction(dtype)
+
+    def lanes(self, widest: DType) -> Lanes:
+        # Never more lanes than for 32 bits, so that int64 indices need at most twice the registers of the data.
+        return self.vector(widest if widest.bits > 32 else DType.float32, self.record.stream_group)
+
+    def transposing_lanes(self) -> Lanes | None:
+        return None
+
+    def tile(self, dtype: DType) -> Tile:
+        record = self.record
+        return Tile(self.instruction(dtype), record.rows, record.vectors, 1, record.unroll, record.prefetch)
+
+    def row_tile(self, dtype: DType) -> Tile:
+        record = self.record
+        return Tile(self.row_instruction(dtype), 1, record.vectors, record.row_panels, record.unroll)
+
+
+def make_target(name: str, caches: Caches | None = None) -> Target:
+    module, _, class_name = listing(name).implementation.partition(".")
+    implementation: type[Target] = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)
+    return implementation(default_record(name), caches)

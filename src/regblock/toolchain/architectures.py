@@ -1,0 +1,53 @@
+"""What the compiler, the linker and the emulator need to know about each architecture."""
+
+import platform
+from dataclasses import dataclass
+from typing import Literal
+
+from regblock.errors import TargetError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`name` is that of `uname -m`. `glibc` is the oldest symbol version there, and `headers` ziglang's name for it."""
+
+    name: str
+    triple: str
+    baseline: tuple[str, ...]
+    loader: str
+    glibc: str
+    headers: str
+    byte_order: Literal["<", ">"] = "<"
+
+
+ARCHITECTURES = {
+    each.name: each
+    for each in (
+        Architecture("x86_64", "x86_64-linux-gnu", ("-march=x86-64",), "/lib64/ld-linux-x86-64.so.2", "2.2.5", "x86"),
+        Architecture(
+            "aarch64",
+            "aarch64-linux-gnu",
+            ("-march=armv8-a", "-mno-outline-atomics"),
+            "/lib/ld-linux-aarch64.so.1",
+            "2.17",
+            "aarch64",
+        ),
+        Architecture(
+            "riscv64",
+            "riscv64-linux-gnu",
+            ("-march=rv64gc", "-mabi=lp64d"),
+            "/lib/ld-linux-riscv64-lp64d.so.1",
+            "2.27",
+            "riscv",
+        ),
+        Architecture("ppc64le", "powerpc64le-linux-gnu", ("-mcpu=pwr8",), "/lib64/ld64.so.2", "2.17", "powerpc"),
+        Architecture("s390x", "s390x-linux-gnu", ("-march=z196",), "/lib/ld64.so.1", "2.2", "s390x", ">"),
+    )
+}
+
+
+def host() -> Architecture:
+    if platform.system() != "Linux" or platform.machine() not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES)
+        raise TargetError(f"regblock runs on Linux on {supported}, not on {platform.system()} {platform.machine()}")
+    return ARCHITECTURES[platform.machine()]

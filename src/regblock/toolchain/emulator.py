@@ -1,0 +1,22 @@
+"""Starts programs of another architecture under QEMU."""
+
+import os
+import shutil
+from pathlib import Path
+
+from regblock.errors import TargetError
+from regblock.toolchain.architectures import Architecture
+
+# CPUs that can run every target of their architecture. QEMU_CPU overrides them.
+_CPUS = {"riscv64": "rv64,v=true,vlen=256,zfh=true,zvfh=true", "ppc64le": "power10"}
+
+
+def command(architecture: Architecture) -> list[str]:
+    """What to put before a program's own command line."""
+    program = shutil.which(f"qemu-{architecture.name}")
+    if program is None:
+        raise TargetError(f"running {architecture.name} code here needs qemu-{architecture.name} on PATH")
+    cpu = os.environ.get("QEMU_CPU") or _CPUS.get(architecture.name, "max")
+    cross_root = Path("/usr", architecture.triple)  # where Debian's libc6-ARCH-cross puts glibc
+    has_root = "QEMU_LD_PREFIX" not in os.environ and Path(f"{cross_root}{architecture.loader}").exists()
+    return [program, "-cpu", cpu, *(["-L", str(cross_root)] if has_root else [])]

@@ -1,0 +1,62 @@
+"""Links against glibc without having it, through stub libraries that hold only names and symbol versions.
+
+Without the stubs, the loader would bind each name to its oldest version, which can behave differently. The versions
+here all exist in glibc 2.28.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from regblock.toolchain import cache, clang
+from regblock.toolchain.architectures import Architecture
+
+# Library: the version that a function's present behaviour dates from, where that is after the first: its functions.
+_FUNCTIONS = {
+    "libc.so.6": {
+        "2": "bcmp memcmp memmove memset strcmp strlen malloc calloc free posix_memalign mmap munmap mprotect madvise "
+        "sysconf syscall sched_yield read write exit snprintf getenv sigfillset sigdelset",
+        "2.3.2": "__register_atfork",
+        "2.16": "getauxval",
+        "2.17": "clock_gettime",
+        "2 x86_64=2.14": "memcpy",
+    },
+    "libm.so.6": {"2": "exp log pow erf tanh fmod sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p"},
+    "libpthread.so.0": {"2": "pthread_create pthread_detach pthread_sigmask"},
+    "libdl.so.2": {"2": "dlopen dlsym dlerror"},
+}
+
+
+def _version(since: str, architecture: Architecture) -> str:
+    general, *exceptions = since.split()
+    chosen = dict(exception.split("=") for exception in exceptions).get(architecture.name, general)
+    return max(chosen, architecture.glibc, key=lambda version: [int(part) for part in version.split(".")])
+
+
+def _stub(library: str, architecture: Architecture) -> Path:
+    def make(output: Path) -> None:
+        versions: dict[str, list[str]] = defaultdict(list)
+        for since, names in _FUNCTIONS[library].items():
+            versions[_version(since, architecture)] += names.split()
+        script = output.with_name("versions")
+        script.write_text("".join(f"GLIBC_{each} {{ {'; '.join(names)}; }};\n" for each, names in versions.items()))
+        source = "".join(f"void {name}(void) {{}}\n" for names in versions.values() for name in names)
+        compiled = clang.objects([source], architecture, ("-fno-builtin", "-fvisibility=default", "-w"))
+        clang.run("ld.lld", "-shared", "-soname", library, "--version-script", script, *compiled, "-o", output)
+
+    return cache.entry("stubs", f"{cache.key(clang.identity(), architecture, _FUNCTIONS)}-{library}", make)
+
+
+def link(
+    objects: Sequence[Path], architecture: Architecture, *, executable: bool = False, python: bool = False
+) -> Path:
+    """A shared library, unless it is to be `executable`. Only one for `python` may leave names to the process."""
+    kind = ["-pie", "--dynamic-linker", architecture.loader] if executable else ["-shared"]
+    options = [*kind, *([] if python else ["-z", "defs"]), "-z", "noexecstack", "--as-needed"]
+
+    def make(output: Path) -> None:
+        stubs = [_stub(library, architecture) for library in _FUNCTIONS]
+        clang.run("ld.lld", *options, *objects, *stubs, "-o", output)
+
+    name = cache.key([each.name for each in objects], options, _FUNCTIONS)
+    return cache.entry("libraries", name if executable else f"{name}.so", make)
