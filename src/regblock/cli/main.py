@@ -7,19 +7,20 @@ import click
 
 from regblock import __version__
 from regblock.cli.console import printable, showing_progress
+from regblock.discovery import module_names
 from regblock.errors import Error
 
-# Each is a module of this package that defines `command`. Only the one asked for is imported.
-COMMANDS = ("run",)
+COMMANDS = "regblock.cli.commands"
 BAD_INPUT = 2
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return module_names(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"{__package__}.{cmd_name}").command if cmd_name in COMMANDS else None
+        is_known = cmd_name in module_names(COMMANDS)
+        return importlib.import_module(f"{COMMANDS}.{cmd_name}").command if is_known else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

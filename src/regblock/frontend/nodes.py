@@ -7,13 +7,14 @@ from typing import Any
 
 import onnx
 
+from regblock.discovery import import_all
 from regblock.errors import ModelError, UnsupportedError
-from regblock.frontend import operators  # noqa: F401 - it fills the table
 from regblock.frontend.loading import Model, all_nodes
 from regblock.frontend.registry import OPERATORS
 from regblock.graph.core import Tensor, constraints
 
 OLDEST_OPSET = 7
+import_all("regblock.frontend.operators")
 
 
 def _domain(name: str) -> str:

@@ -99,7 +99,7 @@ class _ScaledRows:
 
 
 def _scratch_sizes(tile: Tile, sizes: Sizes) -> list[Index]:
-    """Elements for the packed keys, the packed values, the weights, the staged left operand, the sums and the scales."""
+    """Elements for the packed keys, the packed values, the weights, a staged left operand, the sums and the scales."""
     rows, keys = _QUERY_TILES * tile.rows, round_up(sizes.keys, tile.panel_width)
     parts = (
         sizes.depth * keys,

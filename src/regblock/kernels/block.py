@@ -1,16 +1,17 @@
 """The middle level of a matrix product: one cache block, swept by register tiles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from regblock.dtypes import DType
 from regblock.kernels.microkernel import (
     PREFETCHES_PER_ITERATION,
     TileOperands,
+    edge_tile,
     finish_sums,
-    finish_whole_tile,
-    sum_tile,
+    whole_tile,
 )
-from regblock.kernels.operands import Sink, Strided
+from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels, pack_left
 from regblock.lang import (
     Condition,
@@ -22,9 +23,9 @@ from regblock.lang import (
     equal,
     loop,
     machine,
+    maximum,
     minimum,
     negation,
-    otherwise,
     round_up,
     select,
     select_pointer,
@@ -33,6 +34,8 @@ from regblock.lang import (
     typed,
     when,
 )
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -99,46 +102,50 @@ def sweep(
 ) -> None:
     """Multiply a block of (rows, depth, columns), a row of tiles at a time.
 
-    Meanwhile as much memory as `right` covers is prefetched from `following`, spread evenly over the tiles.
+    Meanwhile as much memory as `right` covers is prefetched from `following`, by the last tiles of rows. The
+    others prefetch what they already have: it costs nothing, where asking twice for a line on its way stalls.
     """
     rows, depth, columns = shape
     width, row_tiles = tile.panel_width, ceiling_divide(rows, tile.rows)
-    ahead_step: Index = 0
-    if following is not None and tile.prefetch:
-        ahead_step = ceiling_divide(tile.unroll * width // PREFETCHES_PER_ITERATION, row_tiles)
-    ahead_per_tile = depth // tile.unroll * PREFETCHES_PER_ITERATION * ahead_step
-    left_strides = (1, tile.rows) if tile.packs_left else (dynamic(left.stride), 1)
+    line = CACHE_LINE // right.pointer.dtype.size
+    first_fetching = maximum(row_tiles - ceiling_divide(tile.unroll * width, PREFETCHES_PER_ITERATION * line), 0)
+    in_registers = sums.last & sink.is_light
     with loop(0, row_tiles) as row_tile:
         row = row_tile * tile.rows
         height = minimum(rows - row, tile.rows)
         waiting = sums.memory.at((select(sums.spans, row, 0), 0), 2)
-        whole_columns: Index = 0
-        if sink.is_light:
-            whole_columns = select(equal(height, tile.rows) & sums.last, columns // tile.columns * tile.columns, 0)
+        whole_columns = select(equal(height, tile.rows), columns // tile.columns * tile.columns, 0)
+        fetches = following is not None and row_tile >= first_fetching
+        fetched = (row_tile - first_fetching) * (depth // tile.unroll * PREFETCHES_PER_ITERATION * line)
 
-        def operands(column: Index) -> TileOperands:
+        def operands(column: Index, size: Callable[[Index], Index]) -> TileOperands:
             panel = column // width
             here = right.at(0, panel)
-            ahead = here.pointer if following is None else following + panel * right.panel_stride
+            ahead, step = here.pointer, select(fetches, line, 0)
+            if following is not None:
+                ahead = select_pointer(fetches, following + panel * right.panel_stride + fetched, ahead)
             return TileOperands(
-                dynamic(depth),
-                Strided(left.pointer + row * left.stride, left_strides),
-                Panels(here.pointer, dynamic(here.panel_stride), here.depth_stride),
-                ahead + row_tile * ahead_per_tile,
-                dynamic(ahead_step),
+                size(depth),
+                Strided(
+                    left.pointer + row * left.stride, (1, tile.rows) if tile.packs_left else (size(left.stride), 1)
+                ),
+                Panels(here.pointer, size(here.panel_stride), here.depth_stride),
+                ahead,
+                dynamic(step),
             )
 
-        if sink.is_light:
-            with loop(0, whole_columns, tile.columns) as column:
-                target, earlier = sink.at((row, column), 2), waiting.at((0, column), 2)
-                with when(sums.resume):
-                    finish_whole_tile(tile, operands(column), earlier, target)
-                with otherwise():
-                    finish_whole_tile(tile, operands(column), None, target)
+        with loop(0, whole_columns, tile.columns) as column:
+            given, memory = operands(column, lambda size: size), waiting.at((0, column), 2)
+            if sink.is_light:
+                with when(in_registers):
+                    whole_tile(tile, given, memory, sums.resume, sink.at((row, column), 2))
+            with when(negation(in_registers)):
+                whole_tile(tile, given, memory, sums.resume, stored_in(memory))
         with loop(whole_columns, columns, tile.columns) as column:
             memory = Strided(waiting.pointer + column, (dynamic(waiting.strides[0]), 1))
             panels = dynamic(ceiling_divide(columns - column, width))
-            sum_tile(tile, height, panels, operands(column), memory, typed(sums.resume, DType.bool))
-        with when((whole_columns < columns) & sums.last):
-            rest = waiting.at((0, whole_columns), 2)
-            finish_sums(height, dynamic(columns - whole_columns), rest, sink.at((row, whole_columns), 2))
+            edge_tile(tile, height, panels, operands(column, dynamic), memory, typed(sums.resume, DType.bool))
+        finished = select(in_registers, whole_columns, 0)
+        with when((finished < columns) & sums.last):
+            rest = waiting.at((0, finished), 2)
+            finish_sums(height, dynamic(columns - finished), rest, sink.at((row, finished), 2))

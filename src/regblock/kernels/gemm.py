@@ -142,7 +142,8 @@ class Packed:
         width = tile.panel_width
         matrix = Panels(self.source.pointer + offset_of(batch, self.source.strides), shape[-2] * width, width)
         panels = matrix.at(k, column // width)
-        return panels, columns, panels.pointer + columns * shape[-2]
+        is_last = column + columns >= shape[-1]
+        return panels, columns, panels.pointer + select(is_last, 0, columns * shape[-2])
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from regblock.kernels.operands import Sink, Strided
+from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
 from regblock.lang import (
     Condition,
@@ -12,12 +12,12 @@ from regblock.lang import (
     Tile,
     Value,
     Variable,
+    keep_order,
     kernel,
     lane_count,
     leave_kernel,
     loop,
     machine,
-    otherwise,
     prefetch,
     scaled,
     shared_kernel,
@@ -64,6 +64,7 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
         for row, a in zip(accumulators, lefts, strict=True):
             for accumulator, b in zip(row, rights, strict=True):
                 instruction.accumulate(accumulator, a, b)
+        keep_order()
 
     unrolled = depth // tile.unroll * tile.unroll
     with loop(0, unrolled, tile.unroll) as k:
@@ -81,42 +82,43 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
                 yield block * instruction.rows + offset, whole(instruction.lanes) + scaled(vector, width), sums
 
 
-@shared_kernel
-def _sum_tile(tile: Tile, operands: TileOperands, sums: Strided, resume: Condition) -> None:
-    results = list(tile_sums(tile, operands))
+def _multiply_tile(tile: Tile, operands: TileOperands, earlier: Strided, resume: Condition, sink: Sink) -> None:
+    """The sink is traced in while the sums are in registers. To `resume` is to add those of `earlier` K blocks."""
+    results = [(row, columns, Variable(value)) for row, columns, value in tile_sums(tile, operands)]
     with when(resume):
-        for row, columns, value in results:
-            sums[row, columns] = sums[row, columns] + value
-    with otherwise():
-        for row, columns, value in results:
-            sums[row, columns] = value
+        for row, columns, total in results:
+            total.set(total.get() + earlier[row, columns])
+    for row, columns, total in results:
+        sink.write((row, columns), total.get())
+
+
+# Whole tiles are specialised on their product's strides, which then become part of each load's address.
+whole_tile = kernel(_multiply_tile)
+_shared_tile = shared_kernel(_multiply_tile)
 
 
 @shared_kernel
-def sum_tile(tile: Tile, rows: Index, panels: Index, operands: TileOperands, sums: Strided, resume: Condition) -> None:
-    """Store a tile's sums, or add them to those stored. It may have fewer `rows` and `panels` than a whole one.
+def edge_tile(tile: Tile, rows: Index, panels: Index, operands: TileOperands, sums: Strided, resume: Condition) -> None:
+    """Store the sums of a tile that has fewer `rows` or `panels` than a whole one, or add them to those stored.
 
     Columns are written up to the end of the last panel, and rows up to a multiple of what one load covers.
     """
     unit = tile.instruction.left_rows
+
+    def multiply(part: Tile, operands: TileOperands, sums: Strided) -> None:
+        _shared_tile(part, operands, sums, resume, stored_in(sums))
+
     if tile.panels > 1:
         with when(panels < tile.panels):
             with loop(0, panels) as panel:
                 one = replace(operands, right=operands.right.at(0, panel))
-                _sum_tile(replace(tile, panels=1), one, sums.at((0, panel * tile.panel_width), 2), resume)
+                multiply(replace(tile, panels=1), one, sums.at((0, panel * tile.panel_width), 2))
             leave_kernel()
     for height in range(tile.rows, unit, -unit):
         with when(rows > height - unit):
-            _sum_tile(replace(tile, rows=height), operands, sums, resume)
+            multiply(replace(tile, rows=height), operands, sums)
             leave_kernel()
-    _sum_tile(replace(tile, rows=unit), operands, sums, resume)
-
-
-@kernel
-def finish_whole_tile(tile: Tile, operands: TileOperands, earlier: Strided | None, sink: Sink) -> None:
-    """A whole tile, with its epilogue applied in registers. `earlier` holds the sums of earlier K blocks."""
-    for row, columns, value in tile_sums(tile, operands):
-        sink.write((row, columns), value if earlier is None else value + earlier[row, columns])
+    multiply(replace(tile, rows=unit), operands, sums)
 
 
 @kernel

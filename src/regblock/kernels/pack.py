@@ -80,8 +80,8 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
             with loop(0, complete, width) as column, loop(0, done.get(), 4) as top:
                 for offset in range(0, width, 4):
                     origins = [source.pointer + (column + offset + i) * source.strides[1] for i in range(4)]
-                    for k, row in enumerate(transpose_four([origin[whole(four) + top] for origin in origins])):
-                        destination[whole(four) + (column * depth + top * width) + (k * width + offset)] = row
+                    for step, row in enumerate(transpose_four([origin[whole(four) + top] for origin in origins])):
+                        destination[whole(four) + (column * depth + top * width) + (step * width + offset)] = row
     unfinished = select(done.get() < depth, 0, complete)
     with loop(unfinished, columns, width) as column, loop(0, width, lane_count(lanes)) as part:
         active = first(columns - column - part, lanes)

@@ -28,7 +28,7 @@ from regblock.lang.functions import (
     thread_count,
 )
 from regblock.lang.ir import Lanes, Span
-from regblock.lang.memory import Pointer, local, prefetch, select_pointer
+from regblock.lang.memory import Pointer, keep_order, local, prefetch, select_pointer
 from regblock.lang.operations import (
     absolute,
     across_lanes,
@@ -75,6 +75,7 @@ __all__ = [
     "forever",
     "index_variable",
     "is_nan",
+    "keep_order",
     "kernel",
     "lane_by_lane",
     "lane_count",

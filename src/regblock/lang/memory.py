@@ -75,6 +75,11 @@ def select_pointer(condition: bool | Value, when_true: Pointer, when_false: Poin
     return make_pointer("select", when_true.dtype, condition, when_true, when_false)
 
 
+def keep_order() -> None:
+    """Stop the C compiler from moving loads up past this point, where they would need more registers. Emits nothing."""
+    perform("keep_order", ())
+
+
 def prefetch(pointer: Pointer) -> None:
     """Start fetching a cache line that is needed later, not at once. The address need not be valid."""
     perform("prefetch", (pointer,))

@@ -183,7 +183,7 @@ class _Printer:
         self.nested(f"for ({declaration} = {start}; {counter} < {stop}; {counter} += {step})", statement.body)
 
     def print_strips(self, statement: Statement, total: str) -> None:
-        """With a static lane count, full strips get a loop without masks, and the body is printed again for the rest."""
+        """With a static lane count, the body is printed twice: without masks for full strips, then for the rest."""
         span = statement.span
         assert statement.result is not None and span is not None and span.count is not None
         declaration, start = self.declare(statement.result), self.text(statement.result)

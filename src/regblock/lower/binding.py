@@ -40,7 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Index]] = {
 
 
 class Binder:
-    """Remembers what it has traced, so one serves one block of code. `places` are positions in the request's extents."""
+    """Remembers what it has traced, so one serves one block of code. `places` index the request's extents."""
 
     def __init__(self, places: Mapping[Atom, int], measures: Mapping[Atom, Lanes]) -> None:
         self._places, self._measures = places, measures

@@ -48,7 +48,8 @@ class _Tracer:
         self.places: dict[Atom, int] = {}
         self.allocated: set[Buffer] = set()
         for tensor in plan.inputs:
-            assert isinstance(source := tensor.operation, Input)
+            source = tensor.operation
+            assert isinstance(source, Input)
             self.ports += [tensor.dtype.size, tensor.rank, int(source.strided)]
             for given in (given_extent, given_stride):
                 self.places |= {given(source.name, axis): next(self.free_places) for axis in range(tensor.rank)}

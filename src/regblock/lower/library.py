@@ -63,6 +63,6 @@ def translation_units(functions: list[Printed]) -> list[str]:
         groups[shortest].append(function)
         lengths[shortest] += len(function.definition)
     shared = sorted((function for function in functions if function.role == "shared"), key=lambda each: each.name)
-    tiles = [function for function in shared if function.name.startswith("sum_tile")]
+    tiles = [function for function in shared if function.name.startswith(("multiply_tile", "edge_tile"))]
     groups += [tiles, [function for function in shared if function not in tiles]]
     return [translation_unit(group) for group in groups if group]

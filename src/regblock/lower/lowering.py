@@ -90,7 +90,7 @@ class Lowering:
             self.step((producer.origin,), *producer.call(Output(Lazy.of(result).given(result), result)))
 
     def store(self, lazy: Lazy, destination: Stored, term: Term = "compute") -> None:
-        """Evaluate an expression: in the epilogue of a kernel that feeds it if possible, or else in a loop of its own."""
+        """Evaluate an expression: in the epilogue of a kernel that feeds it if possible, or else in its own loop."""
         if 0 in lazy.shape:
             return
         for operand in lazy.operands:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from regblock.discovery import import_all
 from regblock.dtypes import DType
 from regblock.graph.arithmetic import Map
 from regblock.graph.core import Graph, Tensor, consumers, in_order
@@ -9,7 +10,6 @@ from regblock.graph.layout import RowMajor, layout_of
 from regblock.graph.movement import Reshape, Take, View
 from regblock.graph.sources import Input, Symbolic
 from regblock.lang.machine import Machine
-from regblock.lower import composites, primitives, products  # noqa: F401 - they register their rules
 from regblock.lower.fusion import Lazy
 from regblock.lower.lowering import Lowering, rule_for
 from regblock.lower.memory import assign_slots
@@ -21,6 +21,7 @@ from regblock.trees import leaves
 
 _RECOMPUTED_COST = 6  # up to which an expression with one load is evaluated again for each of its readers
 _LARGEST_EXPRESSION = 48  # instructions
+import_all("regblock.lower.rules")
 
 
 def is_claimed(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,10 @@ def set_num_threads(threads: int) -> None:
     run_time().regblock_python_set_threads(ctypes.c_int64(count))
 
 
+def _objects(items: Sequence[Any]) -> ctypes.Array[Any]:
+    return (ctypes.py_object * len(items))(*items)
+
+
 class NativeProgram(Program):
     def __init__(self, entry: EntryPoint, weights: Sequence[Array], threads: int) -> None:
         super().__init__(entry)
@@ -56,8 +61,8 @@ class NativeProgram(Program):
         weights = [np.require(weight, requirements=["A", "C"]) for weight in weights]
         tables = (
             (ctypes.c_void_p * len(weights))(*(weight.ctypes.data for weight in weights)),
-            (ctypes.py_object * len(entry.inputs))(*(ctypes.py_object(port.name) for port in entry.inputs)),
-            (ctypes.py_object * len(self._dtypes))(*map(ctypes.py_object, self._dtypes)),
+            _objects([port.name for port in entry.inputs]),
+            _objects(self._dtypes),
         )
         function, signature = library[entry.name], library[f"{entry.name}_signature"]
         owner = ctypes.py_object((tables, weights))

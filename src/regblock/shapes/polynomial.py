@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 Bounds: TypeAlias = tuple[float, float]
 Monomial: TypeAlias = tuple["Atom", ...]
@@ -21,7 +21,7 @@ class Atom:
     """Interned, so identity is equality. A symbol has no arguments, and `name` is then its own."""
 
     __slots__ = ("__weakref__", "arguments", "bounds", "name", "order", "symbols")
-    _interned: weakref.WeakValueDictionary[object, Atom] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[object, Atom]] = weakref.WeakValueDictionary()
 
     name: str
     arguments: tuple[Extent, ...]

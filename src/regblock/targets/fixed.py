@@ -86,7 +86,8 @@ class FixedLanes(Lanes):
     def _as_vector(self, operand: Operand) -> str:
         if operand.is_vector:
             return operand.text
-        return f"({self.type_name(operand.dtype)})({'-' * (operand.dtype is DType.bool)}{operand})"
+        # The sign keeps POWER from reading `(type)(x)` as an AltiVec literal, which sets only the first lane.
+        return f"({self.type_name(operand.dtype)}){'-' if operand.dtype is DType.bool else '+'}{operand}"
 
     def _reduce(self, operation: str, operand: Operand) -> str:
         """Folds the upper half onto the lower, again and again."""

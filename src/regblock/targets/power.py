@@ -21,7 +21,9 @@ class Paired(TileInstruction):
     def load_right(self, row: Pointer, vectors: int) -> Iterator[Value]:
         width = lane_count(self.lanes)
         for vector in range(0, vectors - 1, 2):
-            pair = Variable(intrinsic("__builtin_vsx_lxvp(0, (const __vector_pair *){0})", _PAIR, row + vector * width))
+            pair = Variable(
+                intrinsic("__builtin_vsx_lxvp(0L, (const __vector_pair *){0})", _PAIR, row + vector * width)
+            )
             yield from self._unpack("__builtin_vsx_disassemble_pair({0}, &{1})", pair, 2)
         if vectors % 2:
             yield row[whole(self.lanes) + (vectors - 1) * width]

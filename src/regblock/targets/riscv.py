@@ -163,8 +163,7 @@ class RvvLanes(Lanes):
 
 
 class Rvv(Target):
-    # With its scheduler on, clang hoists the loads of an unrolled K loop until the tile spills.
-    flags = ("-march=rv64gcv", "-mllvm", "-enable-misched=0")
+    flags = ("-march=rv64gcv",)
 
     def vector(self, dtype: DType, group: int) -> Lanes:
         return RvvLanes(dtype.bits // group)

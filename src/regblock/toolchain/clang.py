@@ -22,15 +22,20 @@ _FLAGS = (
     "-fno-stack-protector",
     "-fno-asynchronous-unwind-tables",
     "-fno-math-errno",
+    "-w",
     # The kernel language's contract: integers wrap, any pointer may be cast, and conversions are always defined.
     "-fwrapv",
     "-fno-strict-aliasing",
     "-fno-strict-float-cast-overflow",
     "-ffp-contract=on",
+    "-fsigned-char",  # comparing byte vectors gives a vector of char, which must widen to all ones
     # Kernels choose their own vectors and unrolling.
     "-fno-vectorize",
     "-fno-slp-vectorize",
     "-fno-unroll-loops",
+    # With its scheduler on, clang hoists the loads of an unrolled K loop until the tile spills.
+    "-mllvm",
+    "-enable-misched=0",
 )
 
 

@@ -41,7 +41,7 @@ def _stub(library: str, architecture: Architecture) -> Path:
         script = output.with_name("versions")
         script.write_text("".join(f"GLIBC_{each} {{ {'; '.join(names)}; }};\n" for each, names in versions.items()))
         source = "".join(f"void {name}(void) {{}}\n" for names in versions.values() for name in names)
-        compiled = clang.objects([source], architecture, ("-fno-builtin", "-fvisibility=default", "-w"))
+        compiled = clang.objects([source], architecture, ("-fno-builtin", "-fvisibility=default"))
         clang.run("ld.lld", "-shared", "-soname", library, "--version-script", script, *compiled, "-o", output)
 
     return cache.entry("stubs", f"{cache.key(clang.identity(), architecture, _FUNCTIONS)}-{library}", make)

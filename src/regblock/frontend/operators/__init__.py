@@ -1,7 +1,1 @@
 """ONNX's operators, by family. Every module here is loaded, and registers what it defines."""
-
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")

@@ -67,7 +67,11 @@ def _take(lowering: Lowering, tensor: Tensor, operation: Take) -> Lazy:
 def _view(lowering: Lowering, tensor: Tensor, view: View) -> Lazy:
     (source,) = tensor.inputs
     lazy = lowering.values[source]
-    if view.repeats and (lazy.loads or lazy.cost > _INDEX_ARITHMETIC_COST):
+    is_repeated = view.repeats and (lazy.loads or lazy.cost > _INDEX_ARITHMETIC_COST)
+    is_last_chance_to_fuse = (
+        lowering.is_deferred(lazy) and not lowering.allocate(source.shape, source.dtype).viewed(view).is_contiguous
+    )
+    if is_repeated or (is_last_chance_to_fuse and not lazy.stored):
         lazy = Lazy.of(lowering.strided(source))
     return lazy.viewed(view)
 

@@ -1,0 +1,27 @@
+# Everything is set up in .venv and .tools, which git ignores.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint emulators
+
+demo: .venv/.demo
+	.venv/bin/python examples/nearest_sentences.py
+
+test: .venv/.develop emulators
+	.venv/bin/pytest -n auto
+
+lint: .venv/.develop
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+emulators: | .venv/bin/pip
+	.venv/bin/python tools/emulators.py
+
+.venv/.%: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv/bin/pip:
+	$(PYTHON) tools/environment.py .venv

@@ -1,0 +1,13 @@
+"""Packages in which adding a module is all that it takes to add a feature."""
+
+import importlib
+import pkgutil
+
+
+def module_names(package: str) -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__))
+
+
+def import_all(package: str) -> None:
+    for name in module_names(package):
+        importlib.import_module(f"{package}.{name}")

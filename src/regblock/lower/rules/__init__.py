@@ -1,0 +1,1 @@
+"""How each operation becomes steps. Every module here is loaded, and registers its rules."""

@@ -1,0 +1,50 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.support.commands import regblock_command
+from tests.support.graphs import noise
+from tests.support.models import model
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").write_bytes(model("(float[n,3] x) => (float[n,3] file) { file = Neg(x) }"))
+    (tmp_path / "damaged").write_bytes(b"PK\3\4 cut short")
+    np.save("x.npy", noise(2, 3))
+    np.savez("x.npz", x=noise(2, 3))
+    np.savez("double.npz", x=np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("given", ["x.npz", "x=x.npy"])
+def test_inputs_and_outputs(given):
+    regblock_command("run", "model.onnx", "--input", given, "--output", "y.npz")
+    assert np.array_equal(np.load("y.npz")["file"], -noise(2, 3))
+
+
+def test_samples_are_announced():
+    assert "sample input x: float32 [5, 3]" in regblock_command("run", "model.onnx", "--dim", "n=5").stdout
+    assert json.loads(regblock_command("run", "model.onnx", "--json").stdout)["sample_inputs"] is True
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.onnx", "No such file"),
+        ("damaged", "not an ONNX file"),
+        ("hf:owner", "hf:OWNER/REPO/PATH"),
+        ("model.onnx --input damaged", "damaged"),
+        ("model.onnx --input x.npy", "NAME=x.npy"),
+        ("model.onnx --input y=x.npy", "no input named 'y'"),
+        ("model.onnx --input double.npz", "float64"),
+        ("model.onnx --input x.npz --output x.npz", "also read"),
+        ("model.onnx --dim batch=2", "names are: n"),
+        ("model.onnx --target mmx", "unknown target"),
+    ],
+)
+def test_bad_use_gets_one_message(arguments, message):
+    done = regblock_command("run", *arguments.split(), status=2)
+    assert message in done.stderr
+    assert done.stderr.count("error:") == 1

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from regblock.runtime.device import choose_device
+from tests.support.devices import guarded
+
+TOOLS = Path(__file__).parents[1] / ".tools"
+os.environ.setdefault("REGBLOCK_CACHE", str(TOOLS / "test-cache"))
+os.environ["PATH"] = f"{TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for name in ("REGBLOCK_TARGET", "QEMU_CPU"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def device(request):
+    """The native target, unless a mark from tests.support.devices names others."""
+    return guarded(*getattr(request, "param", [choose_device().target]))

@@ -1,0 +1,61 @@
+import numpy as np
+import onnx
+import pytest
+
+import regblock
+from tests.support.graphs import noise
+from tests.support.models import model
+
+SCALE = model("(float[n,300] x) => (float[n,300] y) { y = Mul(x, w) }", w=noise(300))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (SCALE[: len(SCALE) // 2], "damaged, cut short"),
+        (b"", "empty"),
+        (b"<html>Not found</html>", "not an ONNX file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (model("(float[2] x) => (float[2] y) { a = Blend(x) y = com.example.Stir(a) }"), "Blend, com.example.Stir"),
+        (model("(float[2] x) => (float[2] y) { y = Add(x, missing) }"), "nothing defines the value 'missing'"),
+        (model("(float[2] x) => (float[2] y) { y = Add(x, w) }", w=noise(3)), "extents 2 and 3 can't be broadcast"),
+        (model("(float[2] x) => (float[2] y) { y = Add(x, w) }", w=[1, 2]), "different types: float32 and int64"),
+        (model("(string[2] x) => (string[2] y) { y = Identity(x) }"), "string are not supported"),
+        (model("(float[2] x) => (float[2] y) { y = Relu(x) }", opset=99), "opset 99"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_model_that_cannot_run_is_refused_with_its_cause(content, message):
+    with pytest.raises(regblock.ModelError, match=message):
+        regblock.InferenceSession(content)
+
+
+@pytest.fixture
+def external(tmp_path):
+    (tmp_path / "model").mkdir()
+    path = tmp_path / "model" / "model.onnx"
+    onnx.save(onnx.load_from_string(SCALE), path, save_as_external_data=True, location="data", size_threshold=0)
+    return path
+
+
+def weights_of(path):
+    return regblock.InferenceSession(path).run(None, {"x": np.ones((1, 300), np.float32)})[0][0]
+
+
+def test_changed_external_data_is_noticed(external):
+    assert np.array_equal(weights_of(external), noise(300))
+    external.with_name("data").write_bytes((-noise(300)).astype("<f4").tobytes())
+    assert np.array_equal(weights_of(external), -noise(300))
+    external.with_name("data").write_bytes(bytes(8))
+    with pytest.raises(regblock.ModelError, match="cut short"):
+        weights_of(external)
+
+
+def test_external_data_stays_in_its_folder_but_hub_caches_work(external, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    for file in (external.with_name("data"), external):
+        file.symlink_to(file.rename(tmp_path / "blobs" / f"hash-of-{file.name}"))
+        if file != external:
+            with pytest.raises(regblock.ModelError, match="outside its folder"):
+                weights_of(external)
+    assert np.array_equal(weights_of(external), noise(300))

@@ -1,0 +1,54 @@
+"""Softmax, norms and reductions."""
+
+import numpy as np
+
+from regblock.graph import build
+from regblock.graph.composites import Normalize, Softmax
+from regblock.graph.core import make
+from tests.support.devices import on_every_vector_length
+from tests.support.graphs import assert_close, compiled, noise, spec
+
+# One either side of every multiple that a lane count has, and a length that RVV splits into two halves.
+LENGTHS = sorted({n + offset for n in (2, 4, 8, 16, 32, 64, 128, 256) for offset in (-1, 0, 1)} | {13, 200})
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def normalized(x, centre):
+    x = x - x.mean(-1, keepdims=True) * centre
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-12)
+
+
+@on_every_vector_length
+def test_softmax_and_norms(device):
+    operations = Softmax(), Normalize(True, 1e-12), Normalize(False, 1e-12)
+    run = compiled(device, lambda x: [make(each, x) for each in operations], spec(("m", "n")))
+    for length in LENGTHS:
+        x = noise(3, length) * 3
+        x[1] += 20
+        x[2] = 1234.567
+        exact = x.astype(float)
+        for actual, expected in zip(run(x), [softmax(exact), normalized(exact, 1), normalized(exact, 0)], strict=True):
+            assert_close(actual, expected)
+    x = np.array([[-np.inf, 0, -3e38], [np.nan, 1, 2], [-np.inf] * 3], np.float32)
+    assert_close(run(x)[0], [[0, 1, 0], [np.nan] * 3, [np.nan] * 3])
+
+
+@on_every_vector_length
+def test_reductions_along_either_axis(device):
+    cases = [(name, axis) for name in ("add", "multiply", "minimum", "maximum") for axis in (0, 1)]
+
+    def reductions(*inputs):
+        return [build.reduce_axes(name, x, [axis]) for x in inputs for name, axis in cases]
+
+    run = compiled(device, reductions, spec(("m", "n")), spec(("m", "n"), "int32"))
+    for length in LENGTHS:
+        x, whole = 1 + noise(4, length) / 50, (noise(4, length) * 100).astype(np.int32) | 1
+        x[3, length // 2] = np.nan
+        results = run(x, whole)
+        for (name, axis), real, integer in zip(cases, results, results[len(cases) :], strict=False):
+            assert_close(real, getattr(np, name).reduce(x.astype(float), axis, keepdims=True))
+            assert np.array_equal(integer, getattr(np, name).reduce(whole, axis, np.int32, keepdims=True))

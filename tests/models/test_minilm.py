@@ -1,0 +1,53 @@
+"""The published MiniLM, through the command line."""
+
+import numpy as np
+import pytest
+
+from regblock.compiler.graphs import generate_code
+from regblock.frontend.importer import import_model
+from regblock.lower.plan import Step
+from regblock.source import Source
+from regblock.targets.target import make_target
+from regblock.toolchain import clang
+from regblock.toolchain.architectures import ARCHITECTURES
+from regblock.variants import Variant
+from tests.support.commands import regblock_command
+from tests.support.devices import hostile_rvv
+from tests.support.graphs import assert_close
+from tests.support.models import MINILM, reference, tokens
+
+
+@pytest.fixture(scope="module")
+def source():
+    return Source(MINILM)
+
+
+def check(source, folder, feed, *options, **environment):
+    np.savez(folder / "x.npz", **feed)
+    regblock_command("run", MINILM, "--input", folder / "x.npz", "--output", folder / "y.npz", *options, **environment)
+    assert_close(np.load(folder / "y.npz")["last_hidden_state"], reference(str(source.content), feed)[0], 1e-4)
+
+
+def test_several_shapes_with_one_compilation(source, tmp_path):
+    for lengths in [(1,), (12,), (131,), (40, 3, 17)]:
+        check(source, tmp_path, tokens(*lengths), REGBLOCK_CACHE=str(tmp_path / "cache"))
+    assert len(list((tmp_path / "cache" / "programs").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "cpu"), [("power10", "power10"), *(("rvv", hostile_rvv(vlen)) for vlen in (128, 256, 512, 1024))]
+)
+def test_under_emulation(source, tmp_path, target, cpu):
+    check(source, tmp_path, tokens(12), "--target", target, QEMU_CPU=cpu)
+
+
+@pytest.mark.parametrize(
+    ("target", "architecture", "instruction"), [("rvv", "riscv64", "vfmacc"), ("power10", "ppc64le", "xvf32gerpp")]
+)
+def test_the_plan_and_its_instructions(source, target, architecture, instruction):
+    machine = make_target(target)
+    generated = generate_code(import_model(source.model, Variant()), machine)
+    kernels = [action.kernel.__name__ for action in generated.plans["run"].actions if isinstance(action, Step)]
+    assert (kernels.count("attention"), kernels.count("normalize")) == (6, 13)
+    assert kernels.count("map_elements") < 10
+    assert instruction in clang.assembly(generated.units[0], ARCHITECTURES[architecture], machine.flags)

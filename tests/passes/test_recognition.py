@@ -1,0 +1,80 @@
+"""Each pattern is recognised, and what only resembles it keeps its own meaning."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import noise
+from tests.support.models import assert_matches_reference, kernels_of_model, model
+
+f32 = np.float32
+
+
+@pytest.mark.parametrize(
+    ("mean_axis", "variance_axis", "extra", "is_fused"),
+    [(-1, -1, "", True), (-1, -1, ", float[b,s,1] variance", True), (1, 1, "", False), (-1, 1, "", False)],
+)
+def test_layer_norm(device, mean_axis, variance_axis, extra, is_fused):
+    text = f"""(float[b,s,8] x) => (float[b,s,8] y {extra}) {{
+        mean = ReduceMean<axes=[{mean_axis}]>(x)
+        centred = Sub(x, mean)
+        squares = Pow(centred, two)
+        variance = ReduceMean<axes=[{variance_axis}]>(squares)
+        shifted = Add(variance, epsilon)
+        spread = Sqrt(shifted)
+        normal = Div(centred, spread)
+        y = Mul(scale, normal)
+    }}"""
+    content = model(text, 13, two=f32(2), epsilon=f32(1e-5), scale=noise(8))
+    assert_matches_reference(content, {"x": noise(2, 8, 8)}, {"x": noise(1, 3, 8)})
+    assert ("normalize" in kernels_of_model(content, device)) == is_fused
+
+
+@pytest.mark.parametrize(("root", "half"), [(2**0.5, 0.5), (1.41, 0.5), (2**0.5, 0.6)])
+def test_gelu_is_one_step_with_its_product(device, root, half):
+    text = """(float[n,8] input) => (float[n,20] y) {
+        product = MatMul(input, weights)
+        x = Add(product, bias)
+        scaled = Div(x, root)
+        error = Erf(scaled)
+        gate = Add(error, one)
+        gated = Mul(x, gate)
+        y = Mul(gated, half)
+    }"""
+    content = model(text, root=f32(root), half=f32(half), one=f32(1), weights=noise(8, 20), bias=noise(20))
+    assert_matches_reference(content, {"input": noise(9, 8)})
+    assert kernels_of_model(content, device) == ["gemm"]
+
+
+@pytest.mark.parametrize(
+    ("masking", "axis", "is_fused"),
+    [
+        ("logits = Add(scaled, bias)", -1, True),
+        ("logits = Where(keep, scaled, lowest)", -1, True),
+        ("biased = Add(bias, scaled) logits = Where(keep, lowest, biased)", -1, True),
+        ("biased = Add(bias, scaled) logits = Mul(biased, root)", -1, True),
+        ("logits = Where(keep, scaled, root)", -1, False),
+        ("logits = Add(scaled, bias)", -2, False),
+    ],
+)
+def test_attention(device, masking, axis, is_fused):
+    text = f"""(float[b,2,s,8] q, float[b,2,t,8] k, float[b,2,t,6] v, float[b,1,1,t] bias, bool[s,t] keep)
+        => (float[b,2,s,6] y) {{
+        turned = Transpose<perm=[0,1,3,2]>(k)
+        scores = MatMul(q, turned)
+        scaled = Div(scores, root)
+        {masking}
+        weights = Softmax<axis={axis}>(logits)
+        y = MatMul(weights, v)
+    }}"""
+    content = model(text, root=f32(8**0.5), lowest=np.finfo(f32).min)
+    keep = noise(5, 7) > 0
+    keep[0], keep[1] = False, True
+    feed = {
+        "q": noise(3, 2, 5, 8),
+        "k": noise(3, 2, 7, 8),
+        "v": noise(3, 2, 7, 6),
+        "bias": noise(3, 1, 1, 7),
+        "keep": keep,
+    }
+    assert_matches_reference(content, feed)
+    assert ("attention" in kernels_of_model(content, device)) == is_fused

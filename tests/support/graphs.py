@@ -1,0 +1,51 @@
+"""Compiles graphs that tests build directly, and compares results."""
+
+import numpy as np
+
+from regblock.compiler.graphs import compile_graph, generate_code, target_of
+from regblock.dtypes import DType
+from regblock.graph.core import Builder, Tensor, make
+from regblock.graph.sources import Input, given_extent
+from regblock.lower.plan import Step
+
+
+def spec(shape, dtype="float32", strided=False):
+    """An input. `shape` holds numbers, and names for symbolic extents; equal names are equal extents."""
+    return shape, DType[np.dtype(dtype).name], strided
+
+
+def graph_of(function, *specs):
+    named = {}
+    with Builder().active() as builder:
+        inputs = []
+        for index, (shape, dtype, strided) in enumerate(specs):
+            extents = tuple(
+                named.setdefault(size, given_extent(f"x{index}", axis).extent) if isinstance(size, str) else size
+                for axis, size in enumerate(shape)
+            )
+            inputs.append(make(Input(f"x{index}", extents, dtype, strided)))
+        result = function(*inputs)
+        return builder.graph(inputs, [result] if isinstance(result, Tensor) else result)
+
+
+def compiled(device, function, *specs, threads=1):
+    """`function` of tensors, as a function from arrays to a list of arrays."""
+    return compile_graph(graph_of(function, *specs), device).load(device, threads).run
+
+
+def kernels_of(graph, device):
+    """The name of each step's kernel."""
+    plan = generate_code(graph, target_of(device)).plans["run"]
+    return [action.kernel.__name__ for action in plan.actions if isinstance(action, Step)]
+
+
+def noise(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """To `tolerance` of the largest finite magnitude, with NaN and infinities in the same places."""
+    expected = np.asarray(expected)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)

@@ -1,0 +1,47 @@
+"""Small ONNX models, written in ONNX's text format, and ONNX Runtime as their reference."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import regblock
+from regblock.frontend.importer import import_model
+from regblock.frontend.loading import Model
+from regblock.variants import Variant
+from tests.support.graphs import assert_close, kernels_of
+
+MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+
+
+def model(text, opset=20, **weights):
+    """The bytes of a model. `text` is `(inputs) => (outputs) { nodes }`, and keywords are initializers."""
+    proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "com.microsoft" : 1]> test {text}')
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return proto.SerializeToString()
+
+
+def reference(content, feed):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(content, options).run(None, feed)
+
+
+def assert_matches_reference(content, *feeds, tolerance=1e-5, target="native"):
+    session = regblock.InferenceSession(content, regblock.SessionOptions(target=target))
+    for feed in feeds:
+        for actual, expected in zip(session.run(None, feed), reference(content, feed), strict=True):
+            assert actual.dtype == expected.dtype
+            assert_close(actual, expected, tolerance if expected.dtype.kind == "f" else 0)
+
+
+def kernels_of_model(content, device):
+    return kernels_of(import_model(Model.read(content), Variant()), device)
+
+
+def tokens(*lengths):
+    """BERT's inputs for a right-padded batch."""
+    mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+    ids = np.random.default_rng(lengths).integers(1000, 20000, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

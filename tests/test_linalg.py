@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+import regblock
+from tests.support.graphs import assert_close, noise
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((7,), (7,)),
+        ((7,), (7, 20)),
+        ((9, 7), (7,)),
+        ((2, 3, 9, 7), (7, 20)),
+        ((7,), (3, 7, 20)),
+        ((9, 7), (3, 7, 20)),
+        ((2, 1, 9, 7), (3, 7, 20)),
+        ((0, 9, 7), (7, 20)),
+        ((4, 0), (0, 5)),
+    ],
+)
+def test_numpys_shapes(left, right):
+    a, b = noise(*left), noise(*right, seed=1)
+    for _ in range(2):  # the second call may take the short way in
+        assert_close(regblock.matmul(a, b), a.astype(float) @ b)
+        if b.ndim == 2:
+            assert_close(regblock.matmul(a, regblock.pack(b)), a.astype(float) @ b)
+
+
+def test_bias_and_activation():
+    a, b = noise(2, 9, 7), noise(7, 20)
+    for bias in (noise(20), noise(9, 1), 2):
+        result = regblock.matmul(a, regblock.pack(b), bias=bias, activation="relu")
+        assert result.dtype == np.float32
+        assert_close(result, np.maximum(a @ b + bias, 0))
+
+
+def test_out_may_be_strided_or_an_operand():
+    a, b = noise(40, 40), noise(40, 40, seed=1)
+    expected = a @ b
+    for out in (np.empty_like(a), np.empty_like(a).T, np.empty(a.shape), a):
+        assert regblock.matmul(a, b, out=out) is out
+        assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda a: regblock.matmul(a, a), r"shapes \(2, 3\) and \(2, 3\)|3 columns, but the right 2 rows"),
+        (lambda a: regblock.matmul(a.astype(complex), a.T), "complex128"),
+        (lambda a: regblock.matmul(a, a.T, activation="swish"), "unknown activation"),
+        (lambda a: regblock.matmul(a, a.T, bias=noise(3)), "bias of shape"),
+        (lambda a: regblock.matmul(a, a.T, out=a), r"out must be .* \(2, 2\)"),
+        (lambda a: regblock.pack(a[0]), "takes a matrix"),
+        (lambda a: regblock.set_num_threads(-1), "number of threads"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(regblock.InputError, match=message):
+        call(noise(2, 3))

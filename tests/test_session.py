@@ -1,0 +1,68 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import regblock
+from tests.support.graphs import assert_close, noise
+from tests.support.models import model
+
+WEIGHTS = noise(64, 48)
+LAYER = model("(float[n,64] x) => (float[n,48] y, float[n,48] z) { y = MatMul(x, w) z = Relu(y) }", w=WEIGHTS)
+
+
+@pytest.fixture(scope="module")
+def session():
+    return regblock.InferenceSession(LAYER, regblock.SessionOptions(intra_op_num_threads=3))
+
+
+def test_outputs_are_chosen_by_name_and_outlive_the_next_request(session):
+    z, y = session.run(["z", "y"], {"x": noise(500, 64)})
+    session.run(None, {"x": noise(500, 64, seed=1)})
+    assert_close(y, noise(500, 64) @ WEIGHTS)
+    assert np.array_equal(z, np.maximum(y, 0))
+    assert [(each.name, each.type, each.shape) for each in session.get_inputs()] == [("x", "tensor(float)", ["n", 64])]
+
+
+def test_inputs_as_people_hold_them(session):
+    x = noise(5, 64)
+    misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    for form in (np.asfortranarray(x), np.repeat(x, 2, 1)[:, ::2], x.astype(">f4"), misaligned, x.tolist()):
+        assert_close(session.run(["y"], {"x": form})[0], x @ WEIGHTS)
+    assert session.run(["y"], {"x": x[:0]})[0].shape == (0, 48)
+
+
+@pytest.mark.parametrize(
+    ("names", "feed", "message"),
+    [
+        (None, {"X": noise(1, 64)}, "no input named 'X'; its inputs are 'x'"),
+        (None, {}, "needs the input 'x'"),
+        (None, {"x": np.ones((1, 64))}, r"is float64, but the model takes float32; convert it with \.astype"),
+        (None, {"x": noise(64)}, r"shape \[64\], but the model takes 2 axes: \[n, 64\]"),
+        (None, {"x": noise(1, 63)}, "input 'x': axis 1 has extent 63, but must have 64"),
+        (["w"], {"x": noise(1, 64)}, "no output named 'w'"),
+    ],
+)
+def test_a_bad_request_names_its_cause(session, names, feed, message):
+    with pytest.raises(regblock.InputError, match=message):
+        session.run(names, feed)
+
+
+def test_one_session_serves_many_threads(session):
+    def request(rows):
+        assert_close(session.run(["y"], {"x": noise(rows, 64)})[0], noise(rows, 64) @ WEIGHTS)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(request, range(1, 400)))
+
+
+def test_a_warm_cache_needs_neither_onnx_nor_the_compiler(session, tmp_path):
+    (tmp_path / "layer.onnx").write_bytes(LAYER)
+    program = """import sys, numpy, regblock
+print(regblock.InferenceSession(sys.argv[1]).run(None, {"x": numpy.ones((2, 64), "f")})[0].shape)
+print([name for name in ("onnx", "regblock.lang", "regblock.graph") if name in sys.modules])"""
+    done = subprocess.run([sys.executable, "-c", program, tmp_path / "layer.onnx"], capture_output=True, env=os.environ)
+    assert done.stdout.decode().splitlines() == ["(2, 48)", "[]"], done.stderr
