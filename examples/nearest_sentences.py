@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import regblock
 
@@ -19,9 +19,9 @@ SENTENCES = [
 ]
 
 tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
-encodings = tokenizer.encode_batch(SENTENCES)
-ids, mask = np.array([each.ids for each in encodings]), np.array([each.attention_mask for each in encodings])
+encodings = tokenizer.compile().encode_batch(SENTENCES, padding=Padding())
+ids = np.array([each.ids for each in encodings], np.int64)
+mask = np.array([each.attention_mask for each in encodings], np.int64)
 
 print("Loading MiniLM. The first time, it is downloaded (90 MB) and compiled.")
 start = time.perf_counter()
