@@ -31,7 +31,7 @@ class Executable:
         if all(argument.shape is not None for argument in source.inputs):
             self.usual = self._program(Variant(), {})
         else:
-            from regblock.frontend.nodes import refuse_unsupported
+            from regblock.frontend.coverage import refuse_unsupported
 
             refuse_unsupported(source.model)
         source.forget_model()

@@ -4,8 +4,9 @@ import numpy as np
 
 from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
-from regblock.frontend.loading import Model, describe
-from regblock.frontend.nodes import Scope, refuse_unsupported
+from regblock.frontend.coverage import refuse_unsupported
+from regblock.frontend.loading import Model, describe, initializers
+from regblock.frontend.nodes import Scope
 from regblock.graph.core import Builder, Graph, Tensor, constraints, make
 from regblock.graph.sources import Input, constant, given_extent
 from regblock.shapes import extents
@@ -42,7 +43,7 @@ class _Importer:
         self.model, self.variant = model, variant
         graph = model.proto.graph
         self.initializers = {
-            each.name: model.array(each) for each in graph.initializer if each.name not in variant.overridden
+            name: model.array(each) for name, each in initializers(graph).items() if name not in variant.overridden
         }
         self.inputs = [describe(value) for value in graph.input if value.name not in self.initializers]
         ranks = dict(variant.ranks)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,11 @@ def all_nodes(nodes: Any) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    sparse = {each.values.name: each for each in graph.sparse_initializer}
+    return {**sparse, **{each.name: each for each in graph.initializer}}
+
+
 def _external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
@@ -64,7 +70,13 @@ class Model:
             raise ModelError(f"{name} is empty, cut short or not an ONNX file (it has no outputs or no opset)")
         return Model(proto, path)
 
-    def array(self, tensor: onnx.TensorProto) -> Array:
+    @cached_property
+    def functions(self) -> dict[tuple[str, str, str], onnx.FunctionProto]:
+        return {(each.domain, each.name, each.overload): each for each in self.proto.functions}
+
+    def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor)
         dtype = element_type(tensor.data_type).numpy
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -76,17 +88,31 @@ class Model:
         except (ValueError, OSError) as error:
             raise ModelError(f"the data of tensor {tensor.name!r} is damaged or cut short ({error})") from error
 
+    def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
+        """The indices are either row-major offsets, or one row of coordinates for each value."""
+        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        try:
+            dense = np.zeros(tensor.dims, values.dtype)
+            dense.put(np.ravel_multi_index(indices.T, dense.shape) if indices.ndim == 2 else indices, values)
+            if len(indices) != len(values):
+                raise ValueError(f"it has {len(values)} values and {len(indices)} indices")
+        except (ValueError, TypeError, IndexError, MemoryError) as error:
+            raise ModelError(f"the sparse tensor {tensor.values.name!r} is damaged or too large ({error})") from error
+        return dense
+
     def _tensors(self) -> Iterator[onnx.TensorProto]:
-        yield from self.proto.graph.initializer
+        stored = list(initializers(self.proto.graph).values())
         for owner in (self.proto.graph, *self.proto.functions):
             for node in all_nodes(owner.node):
-                yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
-                yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+                stored += (tensor for each in node.attribute for tensor in (each.t, each.sparse_tensor, *each.tensors))
+                stored += (tensor for graph in subgraphs(node) for tensor in initializers(graph).values())
+        for tensor in stored:
+            yield from (tensor.values, tensor.indices) if isinstance(tensor, onnx.SparseTensorProto) else (tensor,)
 
     def interface(self) -> dict[str, Any]:
         """What a session must know before it compiles anything, as JSON."""
         proto, graph = self.proto, self.proto.graph
-        initialized = {tensor.name for tensor in graph.initializer}
+        initialized = initializers(graph)
         external = (tensor for tensor in self._tensors() if tensor.data_location == onnx.TensorProto.EXTERNAL)
         return {
             "inputs": [describe(value) for value in graph.input if value.name not in initialized],

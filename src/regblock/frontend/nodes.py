@@ -9,41 +9,12 @@ import onnx
 
 from regblock.discovery import import_all
 from regblock.errors import ModelError, UnsupportedError
-from regblock.frontend.loading import Model, all_nodes
+from regblock.frontend import functions
+from regblock.frontend.loading import Model
 from regblock.frontend.registry import OPERATORS
 from regblock.graph.core import Tensor, constraints
 
-OLDEST_OPSET = 7
 import_all("regblock.frontend.operators")
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _opsets(model: Model) -> dict[str, int]:
-    return {_domain(each.domain): each.version for each in model.proto.opset_import}
-
-
-def refuse_unsupported(model: Model) -> None:
-    """Lists every operator that is missing, so that a user learns of them all at once."""
-    opset, newest = _opsets(model).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset <= newest:
-        raise UnsupportedError(f"the model uses opset {opset}; opsets {OLDEST_OPSET} to {newest} are supported")
-    used = {(_domain(node.domain), node.op_type) for node in all_nodes(model.proto.graph.node)}
-    if missing := sorted(f"{domain}.{name}".lstrip(".") for domain, name in used - OPERATORS.keys()):
-        raise UnsupportedError(f"the model uses operators that regblock doesn't support: {', '.join(missing)}")
-
-
-@functools.cache
-def _default_attributes(name: str, opset: int, domain: str) -> tuple[onnx.AttributeProto, ...]:
-    if domain:
-        return ()
-    try:
-        schema = onnx.defs.get_schema(name, opset)
-    except onnx.defs.SchemaError:
-        raise ModelError(f"opset {opset} has no such operator") from None
-    return tuple(each.default_value for each in schema.attributes.values() if each.default_value.type)
 
 
 @functools.cache
@@ -52,10 +23,13 @@ def _signature(definition: Callable[..., Any]) -> inspect.Signature:
 
 
 class Scope:
-    """The values that nodes may read, by name."""
+    """The values that nodes may read, by name. A function body has its own `opsets`, and the origin of its `caller`."""
 
-    def __init__(self, model: Model, values: dict[str, Tensor]) -> None:
-        self.model, self.values, self.opsets = model, values, _opsets(model)
+    def __init__(
+        self, model: Model, values: dict[str, Tensor], opsets: functions.Opsets | None = None, caller: str = ""
+    ) -> None:
+        self.model, self.values, self.caller = model, values, caller
+        self.opsets = opsets or functions.opsets_of(model.proto)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.values:
@@ -65,7 +39,8 @@ class Scope:
     def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
         for node in nodes:
             label = f"node {node.name!r}" if node.name else f"the node that makes {next(iter(node.output), '')!r}"
-            origin = constraints().origin = f"{label} ({node.op_type})"
+            origin = f"{label} ({node.op_type})"
+            constraints().origin = self.caller or origin
             try:
                 self._apply(node)
             except ModelError as error:
@@ -80,25 +55,45 @@ class Scope:
             return [text.decode() for text in value]
         if attribute.type == onnx.AttributeProto.STRING:
             return value.decode()
-        return self.model.array(value) if attribute.type == onnx.AttributeProto.TENSOR else value
+        return self.model.array(value) if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto) else value
 
     def _apply(self, node: onnx.NodeProto) -> None:
-        domain = _domain(node.domain)
-        definition, opset = OPERATORS[domain, node.op_type], self.opsets.get(domain, 1)
-        parameters = _signature(definition).parameters
-        defaults = _default_attributes(node.op_type, opset, domain)
-        keywords = {each.name: self._attribute(each) for each in (*defaults, *node.attribute)}
-        if unknown := sorted(keywords.keys() - parameters.keys()):
-            raise UnsupportedError(f"the attribute {', '.join(unknown)} is not supported")
-        keywords |= {
-            name: value for name, value in {"opset": opset, "outputs": len(node.output)}.items() if name in parameters
-        }
-        inputs = [self[name] if name else None for name in node.input]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        result = definition(*inputs, **keywords)
-        results = [result] if isinstance(result, Tensor) else list(result)
+        results = self._results(node, [self[name] if name else None for name in node.input])
         for position, name in enumerate(node.output):
             if name and (position >= len(results) or results[position] is None):
                 raise UnsupportedError(f"output {position} is not supported")
         self.values |= {name: tensor for name, tensor in zip(node.output, results, strict=False) if name and tensor}
+
+    def _results(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Tensor | None]:
+        """From the model's own function, or else our operator, or else ONNX's function body."""
+        if function := functions.local_function(self.model, node):
+            return self._call(function, node, inputs)
+        domain = functions.domain_of(node.domain)
+        opset = self.opsets.get(domain, 1)
+        schema = functions.schema_of(node.op_type, opset, domain)
+        if schema is None and not domain:
+            raise ModelError(f"opset {opset} has no such operator")
+        if definition := OPERATORS.get((domain, node.op_type)):
+            keywords = {
+                each.name: self._attribute(each) for each in (*functions.default_attributes(schema), *node.attribute)
+            }
+            parameters = _signature(definition).parameters
+            if unknown := sorted(keywords.keys() - parameters.keys()):
+                raise UnsupportedError(f"the attribute {', '.join(unknown)} is not supported")
+            context = {"opset": opset, "outputs": len(node.output)}
+            keywords |= {name: value for name, value in context.items() if name in parameters}
+            last = max((position for position, tensor in enumerate(inputs) if tensor is not None), default=-1)
+            result = definition(*inputs[: last + 1], **keywords)
+            if result is not NotImplemented:
+                return [result] if isinstance(result, Tensor) else list(result)
+        if schema is None or not functions.has_body(schema):
+            raise UnsupportedError("the operator is not supported")
+        return self._call(functions.standard_body(schema, opset, node, inputs), node, inputs)
+
+    def _call(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Tensor | None]
+    ) -> list[Tensor | None]:
+        given = {name: tensor for name, tensor in zip(function.input, inputs, strict=False) if tensor is not None}
+        body = Scope(self.model, given, {**self.opsets, **functions.opsets_of(function)}, constraints().origin)
+        body.run(functions.instantiated(function, node))
+        return [body.values.get(name) for name in function.output]

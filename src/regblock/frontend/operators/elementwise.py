@@ -1,12 +1,17 @@
 """Arithmetic, comparisons and casts."""
 
+import math
 from functools import partial, reduce
 
 from regblock.dtypes import DType
+from regblock.errors import ModelError
 from regblock.frontend.loading import element_type
 from regblock.frontend.registry import operator
 from regblock.graph import build
-from regblock.graph.core import Tensor
+from regblock.graph.arithmetic import Map
+from regblock.graph.core import Tensor, make
+from regblock.graph.rewrite import number
+from regblock.shapes.polynomial import Extent
 
 _DIRECT = {
     "Add": "add",
@@ -23,10 +28,13 @@ _DIRECT = {
     "Equal": "equal",
     "IsNaN": "is_nan",
     "Where": "select",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "BitwiseNot": "not",
 }
-_DIRECT |= {
-    name: name.lower() for name in ("Exp", "Log", "Erf", "Tanh", "Sigmoid", "Sin", "Cos", "And", "Or", "Xor", "Not")
-}
+_SAME_NAME = "Exp Expm1 Log Log1p Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh And Or Xor Not"
+_DIRECT |= {name: name.lower() for name in _SAME_NAME.split()}
 
 for _name, _function in _DIRECT.items():
     operator(_name)(partial(build.apply, _function))
@@ -52,6 +60,56 @@ def maximum(*operands: Tensor) -> Tensor:
     return reduce(build.maximum, operands)
 
 
+@operator("Sum")
+def total(*operands: Tensor) -> Tensor:
+    return reduce(build.add, operands)
+
+
+@operator("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return build.divide(total(*operands), len(operands))
+
+
+@operator("Ceil")
+def ceiling(x: Tensor) -> Tensor:
+    return build.apply("negate", build.apply("floor", build.apply("negate", x)))
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    positive = build.select(build.less(0, x), 1, x)
+    return positive if x.dtype.kind == "u" else build.select(build.less(x, 0), -1, positive)
+
+
+@operator("Erf")
+def error_function(x: Tensor) -> Tensor:
+    return build.cast(build.apply("erf", x if x.dtype.is_float else build.cast(x, DType.float64)), x.dtype)
+
+
+@operator("IsInf")
+def is_infinite(x: Tensor, detect_negative: int, detect_positive: int) -> Tensor:
+    wanted = [math.inf] * bool(detect_positive) + [-math.inf] * bool(detect_negative)
+    found = (build.equal(x, value) for value in wanted)
+    return reduce(partial(build.apply, "or"), found, build.full(x.shape, False, DType.bool))
+
+
+@operator("Mod")
+def modulo(a: Tensor, b: Tensor | Extent, fmod: int = 0) -> Tensor:
+    """The result has the sign of `b`, or with `fmod` that of `a`."""
+    rest = build.apply("remainder", a, b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    negative, is_zero = build.less(build.as_tensor(b, a.dtype), 0), build.equal(rest, 0)
+    moved = build.select(build.equal(build.less(rest, 0), negative), rest, build.add(rest, b))
+    zero = build.select(negative, build.as_tensor(-0.0, a.dtype), 0.0) if a.dtype.is_float else rest
+    return build.select(is_zero, zero, moved)
+
+
+@operator("BitShift")
+def shift(x: Tensor, count: Tensor, direction: str) -> Tensor:
+    return build.apply({"LEFT": "shift_left", "RIGHT": "shift_right"}[direction], x, count)
+
+
 @operator("Reciprocal")
 def reciprocal(x: Tensor) -> Tensor:
     return build.divide(1, x)
@@ -59,6 +117,12 @@ def reciprocal(x: Tensor) -> Tensor:
 
 @operator("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A small whole exponent becomes products, and a half a square root."""
+    fixed = number(exponent)
+    if fixed and fixed in ((2, 3, 4, -1, -2, 0.5, -0.5) if base.dtype.is_float else (2, 3, 4)):
+        x = build.broadcast_to(base, build.broadcast_shapes(base.shape, exponent.shape))
+        size = build.apply("square_root", x) if abs(fixed) == 0.5 else reduce(build.multiply, [x] * int(abs(fixed)))
+        return size if fixed > 0 else reciprocal(size)
     working = DType.float64 if base.dtype.is_integer and exponent.dtype.is_float else base.dtype.arithmetic
     return build.cast(build.apply("power", build.cast(base, working), build.cast(exponent, working)), base.dtype)
 
@@ -73,3 +137,18 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
 def cast(x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """The last two attributes only concern 8-bit floats."""
     return build.cast(x, element_type(to))
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return build.cast(x, like.dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, to: int) -> Tensor:
+    dtype = element_type(to)
+    if dtype.bits != x.dtype.bits:
+        raise ModelError(f"{x.dtype} and {dtype} have different widths")
+    if DType.bool in (dtype, x.dtype):
+        return build.cast(x, dtype)
+    return make(Map("reinterpret", dtype), x)

@@ -1,11 +1,12 @@
 """Normalisation layers."""
 
 from regblock.frontend.loading import element_type
+from regblock.frontend.operators.reductions import length, sum_of_magnitudes
 from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.composites import Normalize
 from regblock.graph.core import Tensor, make
-from regblock.shapes.extents import product
+from regblock.shapes.extents import floor_divide, product
 
 
 def normalized(x: Tensor, axis: int, centre: bool, epsilon: float) -> Tensor:
@@ -29,3 +30,31 @@ def layer_normalization(
         mean,
         build.divide(1, spread),
     )
+
+
+def _per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
+    return build.reshape(build.conform(values, x.shape[1:2], what), (x.shape[1], *[1] * (x.rank - 2)))
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    scaled = build.multiply(normalized(x, 2, True, epsilon), _per_channel(scale, x, "the scale"))
+    return build.add(scaled, _per_channel(bias, x, "the bias"))
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int, opset: int, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21, the scale and the bias have one value for each group."""
+    groups = build.reshape(x, (x.shape[0], num_groups, floor_divide(x.shape[1], num_groups), *x.shape[2:]))
+    result = build.reshape(normalized(groups, 2, True, epsilon), groups.shape if opset < 21 else x.shape)
+    scaled = build.multiply(result, _per_channel(scale, result, "the scale"))
+    return build.reshape(build.add(scaled, _per_channel(bias, result, "the bias")), x.shape)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Tensor, axis: int, p: int) -> Tensor:
+    wide = build.cast(x, x.dtype.arithmetic)
+    norm = {1: sum_of_magnitudes, 2: length}[p](wide, [axis])
+    return build.cast(build.select(build.equal(norm, 0), 0, build.divide(wide, norm)), x.dtype)

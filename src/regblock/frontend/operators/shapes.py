@@ -17,6 +17,7 @@ SIZES = (0, extents.LARGEST_EXTENT)
 @operator("Constant")
 def constant_value(
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
@@ -24,6 +25,7 @@ def constant_value(
 ) -> Tensor:
     forms = (
         (value, None),
+        (sparse_value, None),
         (value_float, DType.float32),
         (value_floats, DType.float32),
         (value_int, DType.int64),
@@ -40,8 +42,10 @@ def constant_of_shape(shape: Tensor, value: Array | None = None) -> Tensor:
 
 
 @operator("Range")
-def range_of(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    start, limit, delta = (build.reshape(x, ()) for x in (start, limit, delta))
+def range_of(start: Tensor, limit: Tensor, delta: Tensor, stash_type: int = 1) -> Tensor:
+    """16-bit floats are always stepped in float32."""
+    dtype = start.dtype
+    start, limit, delta = (build.cast(build.reshape(x, ()), x.dtype.arithmetic) for x in (start, limit, delta))
     if start.dtype.is_float:
         steps = build.divide(build.cast(build.subtract(start, limit), DType.float64), build.cast(delta, DType.float64))
         (count,) = extents_of(build.cast(build.apply("negate", build.apply("floor", steps)), DType.int64))
@@ -49,7 +53,8 @@ def range_of(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         (first,), (last,), (step,) = map(extents_of, (start, limit, delta))
         constraints().require(1 - extents.equal(step, 0), "the step is 0")
         count = extents.ceiling_divide(last - first, step)
-    return build.add(start, build.multiply(build.cast(build.iota((extents.maximum(count, 0),), 0), start.dtype), delta))
+    numbers = build.cast(build.iota((extents.maximum(count, 0),), 0), start.dtype)
+    return build.cast(build.add(start, build.multiply(numbers, delta)), dtype)
 
 
 @operator("Identity")

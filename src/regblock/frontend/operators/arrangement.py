@@ -1,0 +1,140 @@
+"""Operators that pad, repeat, mask or rearrange a tensor."""
+
+from collections.abc import Callable
+
+from regblock.dtypes import DType
+from regblock.errors import ModelError
+from regblock.frontend.loading import element_type
+from regblock.frontend.operators.shapes import SIZES
+from regblock.frontend.registry import Integers, extents_of, numbers_of, operator
+from regblock.graph import build
+from regblock.graph.core import Tensor, constraints
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent
+
+
+def _wrapped(index: Tensor, period: Extent) -> Tensor:
+    rest = build.apply("remainder", index, period)
+    return build.select(build.less(rest, 0), build.add(rest, period), rest)
+
+
+def _reflected(index: Tensor, size: Extent) -> Tensor:
+    phase = _wrapped(index, 2 * size - 2)
+    return build.minimum(phase, build.subtract(2 * size - 2, phase))
+
+
+# For each mode of Pad, the index inside an axis of `size` that stands for one outside it.
+_INSIDE: dict[str, Callable[[Tensor, Extent], Tensor]] = {
+    "edge": lambda index, size: build.minimum(build.maximum(index, 0), size - 1),
+    "wrap": _wrapped,
+    "reflect": _reflected,
+}
+
+
+@operator("Pad")
+def pad(
+    x: Tensor, pads: Integers, value: Tensor | float | None = None, axes: Tensor | None = None, *, mode: str
+) -> Tensor:
+    """Negative amounts crop, before anything is added."""
+    chosen, amounts = build.axes_of(range(x.rank) if axes is None else numbers_of(axes), x.rank), extents_of(pads)
+    if len(amounts) != 2 * len(chosen):
+        raise ModelError(f"{len(chosen)} axes need {2 * len(chosen)} amounts, not {len(amounts)}")
+    before: list[Extent] = [0] * x.rank
+    after = list(before)
+    for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        before[axis], after[axis] = extents.maximum(low, 0), extents.maximum(high, 0)
+        kept = x.shape[axis] + extents.minimum(low, 0) + extents.minimum(high, 0)
+        constraints().require(extents.at_most(0, kept), "more is cropped than the axis of {} holds", x.shape[axis])
+        x = build.slice_axis(x, axis, extents.maximum(-low, 0), kept)
+    if mode == "constant":
+        return build.pad(x, tuple(before), tuple(after), 0 if value is None else value)
+    for axis in chosen:
+        x = _extended(x, axis, before[axis], after[axis], _INSIDE[mode])
+    return x
+
+
+def _extended(
+    x: Tensor, axis: int, before: Extent, after: Extent, inside: Callable[[Tensor, Extent], Tensor]
+) -> Tensor:
+    """Only the borders are gathered."""
+    size = x.shape[axis]
+    constraints().require(extents.either(extents.less(0, size), extents.equal(before + after, 0)), "the axis is empty")
+
+    def border(start: Extent, count: Extent) -> Tensor:
+        shape = build.with_extent(x.shape, axis, count)
+        return _along(x, axis, build.broadcast_to(inside(build.add(build.iota(shape, axis), start), size), shape))
+
+    return build.concat([border(-before, before), x, border(size, after)], axis)
+
+
+def _along(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return build.gather(x, [index if other == axis else build.iota(x.shape, other) for other in range(x.rank)])
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    pairs = list(zip(extents_of(repeats, SIZES), x.shape, strict=True))
+    for axis, (count, extent) in enumerate(pairs):  # one axis at a time keeps the rank within its limit
+        if count != 1:
+            copies = build.broadcast_to(build.unsqueeze(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
+            x = build.reshape(copies, build.with_extent(x.shape, axis, count * extent))
+    return x
+
+
+def _diagonal_numbers(x: Tensor) -> Tensor:
+    """How far each element of the last two axes is to the right of the diagonal."""
+    if x.rank < 2:
+        raise ModelError(f"the input must have at least 2 axes, not {x.rank}")
+    return build.subtract(build.iota(x.shape, x.rank - 1), build.iota(x.shape, x.rank - 2))
+
+
+@operator("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    edge, diagonal = 0 if k is None else build.reshape(k, ()), _diagonal_numbers(x)
+    return build.select(build.less_equal(edge, diagonal) if upper else build.less_equal(diagonal, edge), x, 0)
+
+
+@operator("EyeLike")
+def eye_like(x: Tensor, k: int, dtype: int | None = None) -> Tensor:
+    ones = build.cast(build.equal(_diagonal_numbers(x), k), x.dtype if dtype is None else element_type(dtype))
+    return build.broadcast_to(ones, x.shape)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int, opset: int) -> Tensor:
+    (count,) = extents_of(build.cast(depth, DType.int64), SIZES)
+    axis = build.axis_of(axis, indices.rank + 1)
+    chosen = build.unsqueeze(build.cast(indices, DType.int64), axis)
+    if opset >= 11:
+        chosen = build.select(build.less(chosen, 0), build.add(chosen, count), chosen)
+    off, on = (build.index_axis(build.conform(values, (2,), "the values"), 0, which) for which in (0, 1))
+    return build.select(build.equal(chosen, build.iota(build.with_extent(chosen.shape, axis, count), axis)), on, off)
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    depth, block = extents.floor_divide(channels, blocksize**2), (blocksize, blocksize)
+    split, order = {"DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3))}[mode]
+    blocks = build.transpose(build.reshape(x, (batch, *split, height, width)), order)
+    return build.reshape(blocks, (batch, depth, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    rows, columns = extents.floor_divide(height, blocksize), extents.floor_divide(width, blocksize)
+    blocks = build.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
+    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
+    return build.reshape(build.transpose(blocks, order), (batch, channels * blocksize**2, rows, columns))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    batch_axis, time_axis = build.axes_of((batch_axis, time_axis), x.rank)
+    lengths = build.conform(lengths, (x.shape[batch_axis],), "the lengths")
+    lengths = build.reshape(lengths, build.iota(x.shape, batch_axis).shape)
+    lengths = build.checked_index(lengths, x.shape[time_axis] + 1)
+    time = build.iota(x.shape, time_axis)
+    mirrored = build.subtract(build.subtract(lengths, 1), time)
+    return _along(x, time_axis, build.select(build.less(time, lengths), mirrored, time))
