@@ -21,7 +21,9 @@ _FUNCTIONS = {
         "2.17": "clock_gettime",
         "2 x86_64=2.14": "memcpy",
     },
-    "libm.so.6": {"2": "exp log pow erf tanh fmod sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p"},
+    "libm.so.6": {
+        "2": "exp log pow erf tanh fmod fmodf sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p"
+    },
     "libpthread.so.0": {"2": "pthread_create pthread_detach pthread_sigmask"},
     "libdl.so.2": {"2": "dlopen dlsym dlerror"},
 }
