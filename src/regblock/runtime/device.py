@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from regblock.dtypes import Array
 from regblock.errors import TargetError
 from regblock.runtime.cores import cache_sizes
-from regblock.runtime.native import NativeProgram, run_time
+from regblock.runtime.cpu import detect
+from regblock.runtime.native import NativeProgram
 from regblock.runtime.program import EntryPoint, Program
 from regblock.targets.registry import LISTINGS, Listing, listing
 from regblock.toolchain import emulator
@@ -38,7 +39,7 @@ class Device:
 
 
 def _missing(target: Listing) -> list[str]:
-    return [name for name in target.needs if not run_time().regblock_has_extension(name.encode())]
+    return detect().lacks(target.needs)
 
 
 def choose_device(name: str | None = None) -> Device:

@@ -15,7 +15,9 @@ from regblock.toolchain.architectures import Architecture
 _FUNCTIONS = {
     "libc.so.6": {
         "2": "bcmp memcmp memmove memset strcmp strlen malloc calloc free posix_memalign mmap munmap mprotect madvise "
-        "sysconf syscall sched_yield read write exit snprintf getenv sigfillset sigdelset",
+        "sysconf syscall sched_yield read write exit snprintf getenv sigfillset sigdelset strchr strncmp strrchr "
+        "memchr strcpy strdup strspn strtol strerror __errno_location open close lseek readlink rename unlink mkdir "
+        "strstr getpid vsnprintf dprintf vdprintf",
         "2.3.2": "__register_atfork",
         "2.16": "getauxval",
         "2.17": "clock_gettime",
@@ -24,7 +26,7 @@ _FUNCTIONS = {
     "libm.so.6": {
         "2": "exp log pow erf tanh fmod fmodf sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p"
     },
-    "libpthread.so.0": {"2": "pthread_create pthread_detach pthread_sigmask"},
+    "libpthread.so.0": {"2": "pthread_create pthread_detach pthread_sigmask pthread_mutex_lock pthread_mutex_unlock"},
     "libdl.so.2": {"2": "dlopen dlsym dlerror"},
 }
 
@@ -50,10 +52,20 @@ def _stub(library: str, architecture: Architecture) -> Path:
 
 
 def link(
-    objects: Sequence[Path], architecture: Architecture, *, executable: bool = False, python: bool = False
+    objects: Sequence[Path],
+    architecture: Architecture,
+    *,
+    executable: bool = False,
+    python: bool = False,
+    soname: str | None = None,
 ) -> Path:
-    """A shared library, unless it is to be `executable`. Only one for `python` may leave names to the process."""
+    """A shared library, unless it is to be `executable`. Only one for `python` may leave names to the process.
+
+    One with a `soname` is for other people's programs: it binds its own names to itself, whatever else they load, and
+    is never unloaded, because its threads live on.
+    """
     kind = ["-pie", "--dynamic-linker", architecture.loader] if executable else ["-shared"]
+    kind += ["-soname", soname, "-Bsymbolic", "-z", "nodelete"] if soname else []
     options = [*kind, *([] if python else ["-z", "defs"]), "-z", "noexecstack", "--as-needed"]
 
     def make(output: Path) -> None:

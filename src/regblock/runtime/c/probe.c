@@ -1,0 +1,10 @@
+// Writes a RegblockCpu to standard output. This is how Python asks an emulated CPU what it has.
+#include <unistd.h>
+
+#include "cpu.h"
+
+int main(int count, char **arguments) {
+  RegblockCpu cpu;
+  regblock_detect_cpu(&cpu);
+  return write(STDOUT_FILENO, &cpu, sizeof cpu) != sizeof cpu;
+}

@@ -1,0 +1,60 @@
+"""What a CPU lets a process use. The rules are in c/cpu.c, which built libraries hold too."""
+
+import ctypes
+import subprocess
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from regblock.errors import ToolchainError
+from regblock.runtime import support
+from regblock.runtime.native import run_time
+from regblock.toolchain.architectures import Architecture
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """`core` is the model's IDs. `notes` say why something that is present can't be used."""
+
+    extensions: tuple[str, ...]
+    core: str | None
+    vector_bits: int | None
+    notes: tuple[str, ...]
+
+    def lacks(self, needs: Iterable[str]) -> list[str]:
+        return [name for name in needs if name not in self.extensions]
+
+
+class Report(ctypes.Structure):
+    """RegblockCpu, of c/cpu.h."""
+
+    _fields_ = (
+        ("extensions", ctypes.c_char * 512),
+        ("core", ctypes.c_char * 64),
+        ("vector_bits", ctypes.c_char * 16),
+        ("notes", ctypes.c_char * 2048),
+    )
+
+    def read(self) -> Cpu:
+        return Cpu(
+            tuple(self.extensions.decode().split()),
+            self.core.decode(errors="replace") or None,
+            int(self.vector_bits) if self.vector_bits else None,
+            tuple(self.notes.decode().splitlines()),
+        )
+
+
+def detect() -> Cpu:
+    """For the CPUs that this process may run on now."""
+    report = Report()
+    run_time().regblock_detect_cpu(ctypes.byref(report))
+    return report.read()
+
+
+def detect_emulated(architecture: Architecture, launcher: Sequence[str]) -> Cpu:
+    done = subprocess.run([*launcher, support.prober(architecture)], capture_output=True)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()
+        if architecture.loader in said:
+            said += f". Set QEMU_LD_PREFIX to a folder that holds {architecture.name} glibc"
+        raise ToolchainError(f"the emulated {architecture.name} CPU didn't start (status {done.returncode}): {said}")
+    return Report.from_buffer_copy(done.stdout).read()
