@@ -1,0 +1,151 @@
+"""Pooling, and the local response norm, which pools along the channels."""
+
+from functools import reduce
+
+from regblock.dtypes import DType
+from regblock.frontend.registry import operator
+from regblock.frontend.windows import Attribute, per_axis, read_window, spatial_shape
+from regblock.graph import build
+from regblock.graph.core import Tensor, make
+from regblock.graph.windows import Pool, Window, channels_first, channels_last
+from regblock.shapes import strides as layout
+from regblock.shapes.extents import product
+from regblock.shapes.polynomial import Shape
+
+
+def _pooled(function: str, x: Tensor, window: Window) -> Tensor:
+    return make(Pool(function, window), channels_last(build.cast(x, x.dtype.arithmetic)))
+
+
+@operator("MaxPool")
+def maximum_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: list[int],
+    outputs: int,
+    ceil_mode: int = 0,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    storage_order: int = 0,
+    strides: Attribute = None,
+) -> list[Tensor]:
+    window, _ = read_window(spatial_shape(x), tuple(kernel_shape), auto_pad, pads, strides, dilations, ceil_mode)
+    peaks = build.cast(_pooled("maximum", x, window), x.dtype)
+    places = [_places_of(peaks, x, window, bool(storage_order))] if outputs > 1 else []
+    return [channels_first(each) for each in (peaks, *places)]
+
+
+def _places_of(peaks: Tensor, x: Tensor, window: Window, column_major: bool) -> Tensor:
+    """The offset in `x` of the first pixel of each window that holds its peak."""
+    image, taps = x.shape[2:], range(x.rank - 1, 2 * x.rank - 3)
+    shape, none = (1, *image, 1), DType.int64.limits[1]
+    pixels = window.patches(build.reshape(build.iota((product(image),), 0), shape), none)
+    values = window.patches(channels_last(x), 0)
+    is_peak = build.equal(values, build.unsqueeze(peaks, *taps))
+    if x.dtype.is_float:
+        is_peak = build.apply("or", is_peak, build.apply("is_nan", values))
+    place = build.reshape(build.reduce_axes("minimum", build.select(is_peak, pixels, none), taps), peaks.shape)
+    if column_major:
+        steps = zip(image, layout.contiguous(image), layout.contiguous(image[::-1])[::-1], strict=True)
+        parts = [build.multiply(build.apply("remainder", build.divide(place, old), n), new) for n, old, new in steps]
+        place = reduce(build.add, parts)
+    plane = build.add(build.multiply(build.iota(peaks.shape, 0), x.shape[1]), build.iota(peaks.shape, x.rank - 1))
+    return build.add(build.multiply(plane, product(image)), place)
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: list[int],
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    strides: Attribute = None,
+) -> Tensor:
+    image = spatial_shape(x)
+    window, after = read_window(image, tuple(kernel_shape), auto_pad, pads, strides, dilations, ceil_mode)
+    total = _pooled("add", x, window)
+    is_padded = any(amount != 0 for amount in window.before + after)
+    count: build.Operand = window.taps
+    if ceil_mode or (is_padded and not count_include_pad):
+        count = build.cast(_counted_taps(image, window, after, bool(count_include_pad)), total.dtype)
+    return channels_first(build.cast(build.divide(total, count), x.dtype))
+
+
+def _counted_taps(image: Shape, window: Window, after: Shape, with_padding: bool) -> Tensor:
+    """For each output, the taps inside the image, or inside its declared padding: (1, *output, 1)."""
+    counts = []
+    for axis, (size, taps, stride, dilation) in enumerate(
+        zip(image, window.kernel, window.strides, window.dilations, strict=True)
+    ):
+        start = build.multiply(build.iota((1, *window.output, 1), 1 + axis), stride)
+        low, high = window.before[axis], window.before[axis] + size
+        if with_padding:
+            low, high = 0, high + after[axis]
+        first, last = (
+            build.minimum(build.divide(build.maximum(build.subtract(edge + dilation - 1, start), 0), dilation), taps)
+            for edge in (low, high)
+        )
+        counts.append(build.subtract(last, first))
+    return reduce(build.multiply, counts)
+
+
+def _powers(x: Tensor, p: float) -> Tensor:
+    size = build.apply("absolute", build.cast(x, x.dtype.arithmetic))
+    return build.apply("power", size, p)
+
+
+def _root(total: Tensor, p: float, dtype: DType) -> Tensor:
+    return build.cast(build.apply("square_root", total) if p == 2 else build.apply("power", total, 1 / p), dtype)
+
+
+@operator("LpPool")
+def norm_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: list[int],
+    p: int,
+    ceil_mode: int = 0,
+    dilations: Attribute = None,
+    pads: Attribute = None,
+    strides: Attribute = None,
+) -> Tensor:
+    window, _ = read_window(spatial_shape(x), tuple(kernel_shape), auto_pad, pads, strides, dilations, ceil_mode)
+    return channels_first(_root(_pooled("add", _powers(x, p), window), p, x.dtype))
+
+
+@operator("GlobalMaxPool")
+def global_maximum_pool(x: Tensor) -> Tensor:
+    return build.reduce_axes("maximum", x, range(2, x.rank))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return build.mean(x, range(2, x.rank))
+
+
+@operator("GlobalLpPool")
+def global_norm_pool(x: Tensor, *, p: int) -> Tensor:
+    return _root(build.reduce_axes("add", _powers(x, p), range(2, x.rank)), p, x.dtype)
+
+
+@operator("LRN")
+def local_response_norm(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+    values = channels_last(build.cast(x, x.dtype.arithmetic))
+    channels = values.shape[-1]
+    window = Window(per_axis("size", [size], 1, 1), (1,), (1,), ((size - 1) // 2,), (channels,))
+    pixels = product(values.shape[:-1])
+    squares = build.reshape(build.multiply(values, values), (pixels, channels, 1))
+    total = build.reshape(build.reduce_axes("add", window.patches(squares, 0), [2]), values.shape)
+    base = build.add(build.multiply(total, alpha / size), bias)
+    if beta == 0.75:  # nearly every model's; two square roots are much cheaper than a power
+        root = build.apply("square_root", base)
+        divisor = build.multiply(root, build.apply("square_root", root))
+    else:
+        divisor = build.apply("power", base, beta)
+    return channels_first(build.cast(build.divide(values, divisor), x.dtype))

@@ -1,0 +1,74 @@
+"""Reads the attributes with which ONNX describes a sliding window."""
+
+from collections.abc import Sequence
+
+from regblock.errors import ModelError
+from regblock.graph.core import Tensor, constraints
+from regblock.graph.windows import Window, reach
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent, Shape
+
+Attribute = Sequence[int] | None
+_LARGEST = 2**31 - 1  # keeps the arithmetic on pixel positions far from overflow
+
+
+def spatial_shape(x: Tensor) -> Shape:
+    if x.rank < 3:
+        raise ModelError(f"an image needs a batch, channels and a spatial axis, but has shape {list(x.shape)}")
+    return x.shape[2:]
+
+
+def per_axis(name: str, values: Attribute, count: int, least: int) -> tuple[int, ...]:
+    """An attribute of `count` integers. `least` is also its default."""
+    listed = tuple(values or (least,) * count)
+    if len(listed) != count or not all(least <= value <= _LARGEST for value in listed):
+        raise ModelError(f"{name} must be {count} integers from {least} to {_LARGEST}, not {list(listed)}")
+    return listed
+
+
+def split_padding(total: Extent, auto_pad: str) -> tuple[Extent, Extent]:
+    """The amounts before and after. SAME_UPPER puts the odd one after."""
+    half = extents.floor_divide(total, 2)
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def is_same_size(auto_pad: str) -> bool:
+    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ModelError(f"auto_pad can't be {auto_pad!r}")
+    return auto_pad.startswith("SAME")
+
+
+def read_window(
+    image: Shape,
+    kernel: Shape,
+    auto_pad: str = "NOTSET",
+    pads: Attribute = None,
+    strides: Attribute = None,
+    dilations: Attribute = None,
+    ceil_mode: int = 0,
+) -> tuple[Window, Shape]:
+    """The window over an image of these spatial extents, and the padding that was declared after each axis."""
+    rank = len(image)
+    if len(kernel) != rank:
+        raise ModelError(f"the kernel has {len(kernel)} axes, but the image {rank} spatial ones")
+    steps, gaps = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    amounts = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
+    axes: list[tuple[Extent, Extent, Extent]] = []
+    for axis, (size, taps, stride, dilation) in enumerate(zip(image, kernel, steps, gaps, strict=True)):
+        constraints().require(extents.less(0, taps), "the kernel has an axis of {}", taps)
+        span = reach(taps, dilation)
+        if is_same_size(auto_pad):
+            output = extents.ceiling_divide(size, stride)
+            total = span - 1 if stride == 1 else extents.maximum((output - 1) * stride + span - size, 0)
+            axes.append((*split_padding(total, auto_pad), output))
+            continue
+        before, after = amounts[axis], amounts[rank + axis]
+        spare = size + before + after - span + (stride - 1) * bool(ceil_mode)
+        message = "a window that spans {} pixels doesn't fit an axis of {} with its padding"
+        constraints().require(extents.at_most(0, spare), message, span, size)
+        output = extents.floor_divide(spare, stride) + 1
+        if ceil_mode and extents.less(after + stride - 1, span) != 1:  # no window may start in the padding after
+            output -= extents.at_most(size + before, (output - 1) * stride)
+        axes.append((before, after, output))
+    befores, afters, outputs = zip(*axes, strict=True)
+    return Window(tuple(kernel), steps, gaps, befores, outputs), afters
