@@ -12,6 +12,8 @@ from regblock.lang.ir import Lanes, Operand
 from regblock.lang.spelling import OPERATORS, scalar_type
 from regblock.targets.target import Target
 
+# In place of `__builtin_masked_scatter`, which clang 22 scales by the size of an index instead of an element.
+_EACH_LANE = '_Pragma("unroll") for (int lane = 0; lane < {count}; ++lane) if (lane < {active}) '
 _OPERATIONS = OPERATORS | {
     "splat": "{0}",
     "convert": "__builtin_convertvector({0}, {type})",
@@ -22,9 +24,9 @@ _OPERATIONS = OPERATORS | {
     "load": "*({type} *){0}",
     "store": "*({type} *){1} = {0}",
     "load_indexed": "__builtin_masked_gather({mask}, {1}, {0}, ({type})0)",
-    "store_indexed": "__builtin_masked_scatter({mask}, {2}, {0}, {1})",
+    "store_indexed": _EACH_LANE + "({1})[({2})[lane]] = ({0})[lane]",
     "load_strided": "__builtin_masked_gather({mask}, {indices} * {1}, {0}, ({type})0)",
-    "store_strided": "__builtin_masked_scatter({mask}, {indices} * {2}, {0}, {1})",
+    "store_strided": _EACH_LANE + "({1})[lane * {2}] = ({0})[lane]",
 }
 _PARTIAL = {
     "load": "__builtin_masked_load({mask}, {0}, ({type})0)",
@@ -75,7 +77,8 @@ class FixedLanes(Lanes):
             selector=self.type_name(DType.of("i", 32 if dtype is DType.bool else dtype.bits)),
             numbers=numbers,
             indices=f"LANES{self.count}({self.type_name(DType.int64)})",
-            active=active,
+            active=active or self.count,
+            count=self.count,
             mask=f"__builtin_convertvector({numbers} < (int32_t){active or self.count}, {bits})",
             detail=detail and ", ".join(map(str, detail)),
         )
