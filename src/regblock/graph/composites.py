@@ -38,7 +38,8 @@ class Normalize(Composite):
 
 @dataclass(frozen=True)
 class Attention(Composite):
-    """`softmax(scale * queries @ keys.T + bias) @ values`. All inputs have the same batch axes; the bias is optional.
+    """`softmax(scale * queries @ keys.T + bias) @ values`. All inputs have the same rank and batch axes, except
+    that the bias, which is optional, may have extents of 1.
 
     With `zero_nan`, weights that would be NaN are zero.
     """

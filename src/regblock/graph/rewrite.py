@@ -1,11 +1,11 @@
 """Rewriting graphs by rules, and the small matchers that rules are written with."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from regblock.graph.arithmetic import Map
-from regblock.graph.core import Builder, Graph, Tensor, in_order
+from regblock.graph.core import Builder, Graph, Tensor, in_order, make
 from regblock.graph.movement import View, uniform
 from regblock.shapes.guards import Constraints
 
@@ -15,17 +15,32 @@ Rule: TypeAlias = Callable[[Tensor], Tensor | None]
 
 def rewrite(graph: Graph, *rules: Rule, optimistic: bool = False) -> Graph:
     """One pass, inputs first. What a rule replaces is still computed if something else reads it."""
+
+    def rewritten(old: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
+        tensor = make(old.operation, *(new[source] for source in old.inputs))
+        for rule in rules:
+            tensor = rule(tensor) or tensor
+        return tensor
+
+    return rebuild(graph, rewritten, optimistic=optimistic)
+
+
+def rebuild(
+    graph: Graph,
+    remake: Callable[[Tensor, Mapping[Tensor, Tensor]], Tensor],
+    *,
+    optimistic: bool,
+    first: Iterable[Tensor] = (),
+) -> Graph:
+    """`remake` gets each tensor, inputs first, and the replacements of those before it, which include `first`."""
     constraints = Constraints(optimistic, guards={guard.condition: guard for guard in graph.guards})
     with Builder(constraints).active() as builder:
         new: dict[Tensor, Tensor] = {}
         pending = list(graph.readings.items())[::-1]
-        for old in in_order((*graph.inputs, *graph.roots)):
+        for old in in_order((*graph.inputs, *first, *graph.roots)):
             constraints.origin = old.origin
-            tensor = builder.make(old.operation, tuple(new[source] for source in old.inputs))
-            for rule in rules:
-                tensor = rule(tensor) or tensor
-            assert tensor.dtype is old.dtype and tensor.rank == old.rank
-            new[old] = tensor
+            new[old] = remake(old, new)
+            assert new[old].dtype is old.dtype and new[old].rank == old.rank
             while pending and pending[-1][1] in new:
                 name, source = pending.pop()
                 builder.readings[name] = new[source]

@@ -1,7 +1,8 @@
 """`softmax(scale * Q K^T + bias) V`, a few queries at a time, so that the scores never leave the cache.
 
-A task packs one head's keys and values once. Scratch memory is linear in the number of keys. Keys past the last one
-that the bias leaves visible are skipped, which covers padding on the right and causal masks.
+A task packs one head's keys and values once, and heads that share them share that. Scratch memory is linear in the
+number of keys. Keys past the last one that the bias leaves visible are skipped, which covers padding on the right and
+causal masks.
 """
 
 from __future__ import annotations
@@ -10,46 +11,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from regblock.kernels.attention_direct import direct_mix, direct_scores
+from regblock.kernels.attention_weights import evaluate_bias, visible_keys, weigh
 from regblock.kernels.block import Sums, stage_left, sums_size, sweep
-from regblock.kernels.operands import Sink, Strided, stored_in
+from regblock.kernels.operands import Formula, Sink, Strided, stored_in
 from regblock.kernels.pack import Panels, pack_right
 from regblock.kernels.partition import positions, share, size_of, task_count
-from regblock.kernels.softmax import exponentiate_row
+from regblock.kernels.ragged import Stretch, stretch_of
 from regblock.lang import (
+    Condition,
     Index,
     Literal,
     Pointer,
-    Ramp,
-    Running,
     Tile,
     Value,
     ceiling_divide,
     dynamic,
     equal,
-    forever,
     index_variable,
-    is_nan,
     kernel,
-    leave_loop,
-    loop,
-    machine,
     maximum,
     minimum,
-    multiply_add,
     negation,
+    otherwise,
     parallel,
     round_up,
     select,
-    shared_kernel,
-    splat,
-    strips,
     when,
 )
 from regblock.trees import Static
 
-# A key whose bias is below the first has a weight of exactly 0 beside one whose bias is above the second.
-_HIDDEN, _VISIBLE = -1e30, -1e20
 _QUERY_TILES = 4
+_MOST_DIRECT_QUERIES = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +52,10 @@ class Settings(Static):
     tile: Tile
     scale: float
     zero_nan: bool
+
+    @property
+    def block_rows(self) -> int:
+        return _QUERY_TILES * self.tile.rows
 
 
 @dataclass(frozen=True)
@@ -72,12 +69,18 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Strides are for (*batch, query or key, depth), and the bias's for (*batch, query, key)."""
+    """Strides are for (*batch, query or key, depth), and the bias's for (*batch, query, key).
+
+    With a table (see kernels/ragged.py), each sequence of the first batch axis has only a stretch of its queries or
+    keys, and all stretches lie end to end. The result's rows are like the queries'; the bias is always whole.
+    """
 
     queries: Strided
     keys: Strided
     values: Strided
-    bias: Strided | None
+    bias: Strided | Formula | None
+    query_table: Pointer | None = None
+    key_table: Pointer | None = None
 
 
 @dataclass(frozen=True)
@@ -98,28 +101,29 @@ class _ScaledRows:
         self.sink.write(position, value * self.scales[position[0]])
 
 
-def _scratch_sizes(tile: Tile, sizes: Sizes) -> list[Index]:
-    """Elements for the packed keys, the packed values, the weights, a staged left operand, the sums and the scales."""
-    rows, keys = _QUERY_TILES * tile.rows, round_up(sizes.keys, tile.panel_width)
-    parts = (
-        sizes.depth * keys,
-        sizes.keys * round_up(sizes.value_depth, tile.panel_width),
-        rows * keys,
-        rows * maximum(sizes.depth, sizes.keys),
-        sums_size(tile, 1, maximum(sizes.keys, sizes.value_depth)),
-        rows,
-    )
-    return [round_up(part, 64) for part in parts]
+def _scratch_sizes(settings: Settings, sizes: Sizes) -> dict[str, Index]:
+    """In elements."""
+    tile, rows = settings.tile, settings.block_rows
+    keys = round_up(sizes.keys, tile.panel_width)
+    parts = {
+        "keys": sizes.depth * keys,
+        "values": sizes.keys * round_up(sizes.value_depth, tile.panel_width),
+        "weights": rows * keys,
+        "bias": rows * keys,
+        "left": rows * maximum(sizes.depth, sizes.keys),
+        "sums": sums_size(tile, 1, maximum(sizes.keys, sizes.value_depth)),
+        "scales": rows,
+    }
+    return {name: round_up(size, 64) for name, size in parts.items()}
 
 
 @kernel
 def attention(settings: Settings, sizes: Sizes, inputs: Inputs, sink: Sink) -> None:
     """`sink` spans (*batch, query, value depth)."""
-    tile, heads = settings.tile, size_of(sizes.batch)
-    blocks = (*sizes.batch, ceiling_divide(sizes.queries, _QUERY_TILES * tile.rows))
-    work = heads * sizes.queries * sizes.keys * ((sizes.depth + sizes.value_depth) // 8 + 8)
+    blocks = (*sizes.batch, ceiling_divide(sizes.queries, settings.block_rows))
+    work = size_of(sizes.batch) * maximum(sizes.queries, 2) * sizes.keys * ((sizes.depth + sizes.value_depth) // 8 + 8)
     tasks = task_count(work, size_of(blocks))
-    scratch = sum(_scratch_sizes(tile, sizes)) * tile.instruction.dtype.size
+    scratch = sum(_scratch_sizes(settings, sizes).values()) * inputs.queries.pointer.dtype.arithmetic.size
     parallel(tasks, scratch, _attend, tasks, blocks, settings, sizes, inputs, sink)
 
 
@@ -133,78 +137,76 @@ def _attend(
     inputs: Inputs,
     sink: Sink,
 ) -> None:
-    tile = settings.tile
-    lengths = _scratch_sizes(tile, sizes)
-    parts = [scratch.cast(tile.instruction.dtype) + sum(lengths[:part]) for part in range(len(lengths))]
-    packed_keys, packed_values, weights_memory, left_memory, sums_memory, scales = parts
-    width = tile.panel_width
-    keys, values = Panels(packed_keys, sizes.depth * width, width), Panels(packed_values, sizes.keys * width, width)
-    sums = Sums(Strided(sums_memory, (round_up(maximum(sizes.keys, sizes.value_depth), width), 1)))
-    started, visible = index_variable(0), index_variable(sizes.keys)
+    worker = _Worker(settings, sizes, inputs, scratch)
     with positions(blocks, *share(task, tasks, size_of(blocks))) as (*head, block):
-        query = block * (_QUERY_TILES * tile.rows)
-        rows = minimum(sizes.queries - query, _QUERY_TILES * tile.rows)
-        new_head = equal(block, 0) | equal(started.get(), 0)
-        with when(new_head):
-            pack_right(tile, sizes.depth, sizes.keys, inputs.keys.at((*head, 0, 0), 2).transposed, packed_keys)
-            pack_right(tile, sizes.keys, sizes.value_depth, inputs.values.at((*head, 0, 0), 2), packed_values)
-            started.set(1)
-        bias = inputs.bias and inputs.bias.at((*head, query, 0), 2)
-        if bias is not None:
-            same_rows = equal(bias.strides[0], 0)
-            with when(new_head | negation(same_rows)):
-                visible.set(_visible_keys(bias, select(same_rows, 1, rows), sizes.keys))
-        count = visible.get()
+        queries = stretch_of(inputs.query_table, head, sizes.queries)
+        query = block * settings.block_rows
+        with when(query < queries.count):
+            worker.attend(head, queries, query, sink.at((*head, queries.offset + query, 0), 2))
+
+
+class _Worker:
+    """One task's scratch memory, and what it knows to be there from the block before."""
+
+    def __init__(self, settings: Settings, sizes: Sizes, inputs: Inputs, scratch: Pointer) -> None:
+        self.settings, self.sizes, self.inputs = settings, sizes, inputs
+        self.dtype = inputs.queries.pointer.dtype.arithmetic
+        self.memory: dict[str, Pointer] = {}
+        free = scratch.cast(self.dtype)
+        for name, size in _scratch_sizes(settings, sizes).items():
+            self.memory[name], free = free, free + size
+        self.is_packed, self.visible = index_variable(0), index_variable(-1)
+
+    def attend(self, head: Sequence[Index], queries: Stretch, query: Index, sink: Sink) -> None:
+        settings, sizes, inputs, memory = self.settings, self.sizes, self.inputs, self.memory
+        tile, width = settings.tile, settings.tile.panel_width
+        keys = stretch_of(inputs.key_table, head, sizes.keys)
+        rows = minimum(queries.count - query, settings.block_rows)
+        left = inputs.queries.at((*head, queries.offset + query, 0), 2)
+        key_rows, value_rows = (each.at((*head, keys.offset, 0), 2) for each in (inputs.keys, inputs.values))
+        bias = self._bias((*head, queries.start + query, keys.start), rows, keys.count)
+        count = keys.count if bias is None else self._visible(bias, equal(query, 0), rows, keys.count)
         padded_count = round_up(count, width)
-        weights = Strided(weights_memory, (padded_count, 1))
-        left = stage_left(tile, rows, sizes.depth, inputs.queries.at((*head, query, 0), 2), left_memory)
-        sweep(tile, (rows, sizes.depth, padded_count), left, keys, sums, stored_in(weights))
-        _weigh(settings, rows, count, weights, bias, scales)
-        left = stage_left(tile, rows, count, weights, left_memory)
-        output = _ScaledRows(scales, sink.at((*head, query, 0), 2))
-        sweep(tile, (rows, count, sizes.value_depth), left, values, sums, output)
+        weights = Strided(memory["weights"], (padded_count, 1))
+        sums = Sums(Strided(memory["sums"], (round_up(maximum(sizes.keys, sizes.value_depth), width), 1)))
 
+        is_direct = queries.count <= _MOST_DIRECT_QUERIES
+        with when(is_direct):
+            direct_scores(rows, sizes.depth, count, left, key_rows, weights)
+        with otherwise():
+            with when(equal(self.is_packed.get(), 0) | (equal(query, 0) & self._starts_group(head))):
+                pack_right(tile, sizes.depth, keys.count, key_rows.transposed, memory["keys"])
+                pack_right(tile, keys.count, sizes.value_depth, value_rows, memory["values"])
+                self.is_packed.set(1)
+            staged = stage_left(tile, rows, sizes.depth, left, memory["left"])
+            panels = Panels(memory["keys"], sizes.depth * width, width)
+            sweep(tile, (rows, sizes.depth, padded_count), staged, panels, sums, stored_in(weights))
+        weigh(Literal(settings.scale, self.dtype), settings.zero_nan, rows, count, weights, bias, memory["scales"])
+        output = _ScaledRows(memory["scales"], sink)
+        with when(is_direct):
+            direct_mix(rows, count, sizes.value_depth, weights, value_rows, output)
+        with otherwise():
+            staged = stage_left(tile, rows, count, weights, memory["left"])
+            panels = Panels(memory["values"], keys.count * width, width)
+            sweep(tile, (rows, count, sizes.value_depth), staged, panels, sums, output)
 
-def _visible_keys(bias: Strided, rows: Index, keys: Index) -> Value:
-    """How many leading keys the rows need. From the last row up, since a causal mask shows that one the most."""
-    dtype = bias.pointer.dtype.arithmetic
-    lanes, needed = machine().lanes(dtype), index_variable(0)
-    with loop(0, rows) as from_last:
-        row = rows - 1 - from_last
-        end = index_variable(keys)
+    def _starts_group(self, head: Sequence[Index]) -> Condition:
+        """Whether this head's keys and values may differ from those of the head before."""
+        if len(head) < 2:
+            return True
+        same = equal(self.inputs.keys.strides[-3], 0) & equal(self.inputs.values.strides[-3], 0)
+        return negation(same) | equal(head[-1], 0)
 
-        def any_above(start: Index, count: Index, limit: float) -> Value:
-            found = Running("maximum", dtype, lanes)
-            with strips(count, lanes) as key:
-                found.include(splat(select(bias[row, key + start] <= limit, Literal(0, dtype), 1), key.span))
-            return found.result() > 0
+    def _bias(self, origin: Sequence[Index], rows: Index, keys: Index) -> Strided | None:
+        bias = self.inputs.bias
+        if not isinstance(bias, Formula):
+            return bias and bias.at(origin, 2)
+        stored = Strided(self.memory["bias"], (dynamic(keys), 1))
+        evaluate_bias(rows, keys, bias.at(origin, 2), stored)
+        return stored
 
-        with when(any_above(needed.get(), keys - needed.get(), _HIDDEN)), forever():
-            with when(~(bias[row, end.get() - 1] <= _HIDDEN)):
-                needed.set(end.get())
-                leave_loop()
-            end.set(end.get() - 1)
-        with when((needed.get() < keys) & ~any_above(0, needed.get(), _VISIBLE)):
-            needed.set(keys)
-    return needed.get()
-
-
-@shared_kernel
-def _weigh(
-    settings: Settings, rows: Index, count: Index, weights: Strided, bias: Strided | None, scales: Pointer
-) -> None:
-    """Turn scores into unnormalised weights in place, and store one over each row's total."""
-    with loop(0, rows) as row:
-        scores = weights.at((row, 0), 1).pointer
-
-        def logit(key: Ramp) -> Value:
-            if bias is None:
-                return scores[key] * settings.scale
-            return multiply_add(scores[key], settings.scale, bias[row, key])
-
-        total = exponentiate_row(logit, scores, count)
-        scales[row] = select(dynamic(count) > 0, 1.0 / total, 0.0)
-        with when(is_nan(total) & settings.zero_nan):
-            scales[row] = 0.0
-            with strips(count, machine().lanes(scores.dtype)) as key:
-                scores[key] = 0.0
+    def _visible(self, bias: Strided, is_new_head: Condition, rows: Index, keys: Index) -> Value:
+        same_rows = equal(bias.strides[0], 0)
+        with when((self.visible.get() < 0) | is_new_head | negation(same_rows)):
+            self.visible.set(visible_keys(bias, select(same_rows, 1, rows), keys))
+        return self.visible.get()

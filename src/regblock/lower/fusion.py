@@ -14,6 +14,8 @@ from regblock.kernels.operands import Instruction, Program
 from regblock.lower.plan import Stored
 from regblock.shapes.polynomial import Shape
 
+_OUTER_COST = 12
+
 
 @dataclass(frozen=True)
 class Lazy:
@@ -49,6 +51,16 @@ class Lazy:
     @property
     def loads(self) -> int:
         return sum(operand.buffer is not None for operand in self.operands)
+
+    @property
+    def is_outer(self) -> bool:
+        """Whether it is cheap, and larger than all that it reads: storing it costs more than computing it again."""
+
+        def repeats(operand: Stored) -> bool:
+            return any(extent != 1 and stride == 0 for extent, stride in zip(self.shape, operand.strides, strict=True))
+
+        is_cheap = self.cost <= _OUTER_COST and all(each.function != "take" for each in self.program.instructions)
+        return is_cheap and not self.stored and all(repeats(operand) for operand in self.operands if operand.buffer)
 
     def attributed(self, origin: str) -> Lazy:
         return replace(self, origins=(*self.origins, origin))

@@ -43,7 +43,7 @@ def make_plan(graph: Graph, machine: Machine, *, prepares_weights: bool = False)
         assert rule is not None, f"nothing lowers {tensor}"
         lazy = Lazy.of(lowering.weight(tensor)) if tensor in prepared else rule(lowering, tensor, tensor.operation)
         lowering.values[tensor] = lazy
-        is_dear = lazy.cost > _RECOMPUTED_COST or lazy.loads > 1 or lowering.is_deferred(lazy)
+        is_dear = lowering.is_deferred(lazy) or ((lazy.cost > _RECOMPUTED_COST or lazy.loads > 1) and not lazy.is_outer)
         if (tensor in shared and is_dear) or len(lazy.program.instructions) > _LARGEST_EXPRESSION:
             lowering.strided(tensor)
         while unread and unread[-1][1] in lowering.values:

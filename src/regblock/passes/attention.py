@@ -6,9 +6,9 @@ from regblock.graph import build
 from regblock.graph.arithmetic import Contract
 from regblock.graph.composites import Attention, Softmax
 from regblock.graph.core import Tensor, make
-from regblock.graph.movement import View
+from regblock.graph.movement import Reshape, View
 from regblock.graph.rewrite import arguments, either_order, number, unscaled
-from regblock.graph.sources import constant
+from regblock.graph.sources import Iota, constant
 
 # Adding a number this low absorbs any score, so it acts as replacing the score does.
 _ABSORBING = -1e30
@@ -35,6 +35,51 @@ def attention(tensor: Tensor) -> Tensor | None:
     operation = Attention(logits.scale * query_scale * key_scale, zero_nan=softmax is not weights)
     bias = () if logits.bias is None else (logits.bias,)
     return make(operation, queries, build.move_axis(keys, -1, -2), values, *bias)
+
+
+def tidy(tensor: Tensor) -> Tensor | None:
+    """Takes attention's operands from before they were repeated: the bias, and the keys and values of grouped heads."""
+    if not isinstance(tensor.operation, Attention):
+        return None
+    queries, keys, values, *given = tensor.inputs
+    bias = [_unrepeated(each) for each in given]
+    grouped = [_grouped(each) for each in (keys, values)]
+    if not (grouped[0] and grouped[1]) or grouped[0].shape[:3] != grouped[1].shape[:3]:
+        return make(tensor.operation, queries, keys, values, *bias)
+    heads = grouped[0].shape[1:3]
+    split = [
+        build.reshape(each, (each.shape[0], *((1, 1) if each.shape[1] == 1 else heads), *each.shape[2:]))
+        for each in (queries, *bias)
+    ]
+    return build.reshape(make(tensor.operation, split[0], grouped[0], grouped[1], *split[1:]), tensor.shape)
+
+
+def position_is_nonnegative(tensor: Tensor) -> Tensor | None:
+    """Exporters spell "every query" as `position >= 0`, which makes a mask of keys look like one of queries too."""
+    match arguments(tensor, "less_equal"):
+        case (zero, position) if number(zero) == 0:
+            source = position.inputs[0] if isinstance(position.operation, View) else position
+            return build.full(tensor.shape, True, tensor.dtype) if isinstance(source.operation, Iota) else None
+    return None
+
+
+def _unrepeated(tensor: Tensor) -> Tensor:
+    view = tensor.operation
+    if not isinstance(view, View):
+        return tensor
+    shape = tuple(
+        1 if all(s == 0 for s in step) else extent for extent, step in zip(view.shape, view.steps, strict=True)
+    )
+    return make(View(shape, view.start, view.steps), *tensor.inputs)
+
+
+def _grouped(tensor: Tensor) -> Tensor | None:
+    """The (batch, group, head, key, depth) view, in which heads repeat, that was reshaped to make `tensor`."""
+    if not isinstance(tensor.operation, Reshape) or tensor.rank != 4:
+        return None
+    (source,) = tensor.inputs
+    is_merged = source.rank == 5 and (source.shape[0], *source.shape[3:]) == (tensor.shape[0], *tensor.shape[2:])
+    return source if is_merged and source.shape[2] != 1 and _unrepeated(source).shape[2] == 1 else None
 
 
 def _without_nan_guard(weights: Tensor) -> Tensor:

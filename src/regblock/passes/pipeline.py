@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from regblock.graph.core import Composite, Graph, Tensor, in_order
 from regblock.graph.rewrite import rewrite
-from regblock.passes import activations, attention, layout, norms
+from regblock.passes import activations, attention, layout, norms, pruning
 
 
 def optimise(graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool]) -> Graph:
@@ -20,8 +20,17 @@ def optimise(graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool
         operation = tensor.operation
         return operation.expand(*tensor.inputs) if isinstance(operation, Composite) and is_unclaimed(tensor) else None
 
-    graph = rewrite(graph, activations.small_power, activations.gelu, norms.normalize, optimistic=optimistic)
-    graph = rewrite(graph, attention.attention, optimistic=optimistic)
+    graph = rewrite(
+        graph,
+        attention.position_is_nonnegative,
+        activations.small_power,
+        activations.gelu,
+        norms.normalize,
+        optimistic=optimistic,
+    )
+    graph = rewrite(graph, attention.attention, attention.tidy, optimistic=optimistic)
+    if optimistic:
+        graph = pruning.prune_rows(graph)
     while any(map(is_unclaimed, in_order(graph.roots))):
         graph = rewrite(graph, expand, optimistic=optimistic)
     return rewrite(graph, layout.pack_weights)

@@ -1,0 +1,87 @@
+"""Lowering rules for attention, and for the ragged batches that it can work on."""
+
+from typing import Any
+
+from regblock.dtypes import DType
+from regblock.graph.composites import Attention
+from regblock.graph.core import Tensor
+from regblock.graph.movement import View
+from regblock.graph.ragged import RaggedAttention, RowPlaces, StretchTable
+from regblock.kernels.attention import Inputs, Settings, Sizes, attention
+from regblock.kernels.ragged import list_rows, tabulate_stretches
+from regblock.lower.fusion import Lazy, Output
+from regblock.lower.lowering import Lowering, lowers
+from regblock.lower.plan import Stored, standing_for
+from regblock.shapes.polynomial import Shape
+
+
+def _bias(lowering: Lowering, given: list[Tensor], shape: Shape) -> Lazy | Stored | None:
+    """A mask made from positions is evaluated by the kernel, so that nothing grows with the square of the length."""
+    if not given:
+        return None
+    (bias,) = given
+    view = View.of_axes(
+        bias.shape, tuple(None if extent == 1 else axis for axis, extent in enumerate(bias.shape)), shape
+    )
+    lazy = lowering.values[bias]
+    return (lazy if lazy.is_outer and 1 not in bias.shape[-2:] else lowering.strided(bias)).viewed(view)
+
+
+@lowers(Attention, when=lambda tensor: tensor.dtype.arithmetic is DType.float32)
+def _attention(lowering: Lowering, tensor: Tensor, operation: Attention) -> Lazy:
+    """The result is stored with the heads inside the queries, which is the order that models ask for next."""
+    queries, keys, values = map(lowering.strided, tensor.inputs[:3])
+    *batch, count, depth = queries.shape
+    settings = Settings(lowering.machine.tile(DType.float32), operation.scale, operation.zero_nan)
+    sizes = standing_for(Sizes, tuple(batch), count, keys.shape[-2], depth, values.shape[-1])
+    bias = _bias(lowering, list(tensor.inputs[3:]), (*batch, count, keys.shape[-2]))
+    inputs = standing_for(Inputs, queries, keys, values, bias)
+    order = list(range(tensor.rank))
+    if tensor.rank > 3:
+        order.insert(1, order.pop(-2))
+    shape = tuple(tensor.shape[axis] for axis in order)
+    logical = View.of_axes(shape, tuple(map(order.index, range(tensor.rank))), tensor.shape)
+
+    def call(output: Output) -> tuple[Any, ...]:
+        return attention, settings, sizes, inputs, output.viewed(logical)
+
+    return lowering.defer(tensor, shape, call).viewed(logical)
+
+
+@lowers(RaggedAttention)
+def _ragged_attention(lowering: Lowering, tensor: Tensor, operation: RaggedAttention) -> Lazy:
+    queries, keys, values = map(lowering.strided, tensor.inputs[:3])
+    tables = [lowering.contiguous(table).buffer for table in tensor.inputs[3:5]]
+    batch = (tensor.inputs[3].shape[0], *tensor.shape[1:-1])
+
+    def by_heads(shape: Shape) -> View:
+        """Every sequence sees all the rows, and its table says which are its own."""
+        return View.of_axes(
+            shape, (None, *range(1, tensor.rank - 1), 0, tensor.rank - 1), (*batch, shape[0], shape[-1])
+        )
+
+    settings = Settings(lowering.machine.tile(DType.float32), operation.scale, operation.zero_nan)
+    sizes = standing_for(Sizes, batch, operation.queries, operation.keys, queries.shape[-1], values.shape[-1])
+    bias = _bias(lowering, list(tensor.inputs[5:]), (*batch, operation.queries, operation.keys))
+    inputs = standing_for(
+        Inputs, *(each.viewed(by_heads(each.shape)) for each in (queries, keys, values)), bias, *tables
+    )
+
+    def call(output: Output) -> tuple[Any, ...]:
+        return attention, settings, sizes, inputs, output.viewed(by_heads(tensor.shape))
+
+    return lowering.defer(tensor, tensor.shape, call)
+
+
+@lowers(StretchTable)
+def _stretch_table(lowering: Lowering, tensor: Tensor, operation: StretchTable) -> Lazy:
+    needed, table = lowering.strided(tensor.inputs[0]), lowering.allocate(tensor.shape, tensor.dtype)
+    lowering.step((tensor.origin,), tabulate_stretches, *needed.shape, needed, table.buffer)
+    return Lazy.of(table)
+
+
+@lowers(RowPlaces)
+def _row_places(lowering: Lowering, tensor: Tensor, operation: RowPlaces) -> Lazy:
+    table, places = lowering.contiguous(tensor.inputs[0]), lowering.allocate(tensor.shape, tensor.dtype)
+    lowering.step((tensor.origin,), list_rows, table.shape[0], table.buffer, places)
+    return Lazy.of(places)

@@ -1,0 +1,84 @@
+"""Skipping rows never changes an output, whatever the mask."""
+
+import numpy as np
+import pytest
+
+from regblock.compiler.graphs import compile_graph
+from regblock.frontend.importer import import_model
+from regblock.frontend.loading import Model
+from regblock.graph.arithmetic import Contract
+from regblock.graph.core import in_order
+from regblock.graph.rewrite import rewrite
+from regblock.passes import attention, pruning
+from regblock.variants import Variant
+from tests.support.devices import on_every_target
+from tests.support.graphs import assert_close, noise
+from tests.support.models import assert_matches_reference, model, reference
+
+LAYER = """
+    q{i} = MatMul(x{i}, wq) k{i} = MatMul(x{i}, wk) v{i} = MatMul(x{i}, wv)
+    qs{i} = Reshape(q{i}, split) ks{i} = Reshape(k{i}, split) vs{i} = Reshape(v{i}, split)
+    qh{i} = Transpose<perm=[0,2,1,3]>(qs{i}) kh{i} = Transpose<perm=[0,2,3,1]>(ks{i})
+    vh{i} = Transpose<perm=[0,2,1,3]>(vs{i})
+    scores{i} = MatMul(qh{i}, kh{i}) logits{i} = Add(scores{i}, bias) weights{i} = Softmax(logits{i})
+    mixed{i} = MatMul(weights{i}, vh{i}) turned{i} = Transpose<perm=[0,2,1,3]>(mixed{i})
+    joined{i} = Reshape(turned{i}, join) sum{i} = Add(joined{i}, x{i}) placed{i} = Add(sum{i}, positions)
+    x{j} = LayerNormalization(placed{i}, gain)
+"""
+HEADS = {
+    "first token": "y = Gather<axis=1>(x2, zero)",
+    "last token": "y = Gather<axis=1>(x2, minus_one)",
+    "masked sum": "column = Unsqueeze(mask, two) kept = Mul(x2, column) y = ReduceSum(kept, one)",
+    "masked maximum": "column = Unsqueeze(mask, two) on = Cast<to=9>(column) kept = Where(on, x2, lowest) "
+    "y = ReduceMax(kept, one)",
+    "every token": "y = Identity(x2)",
+    "plain mean": "y = ReduceMean(x2, one)",
+}
+
+
+def encoder(head, batch="b", causal=False):
+    bias = "bias = Min(padding, future)" if causal else "bias = Identity(padding)"
+    text = f"""(float[{batch},s,12] x0, float[{batch},s] mask, float[s,12] positions, float[s,s] future) => (float y) {{
+        hidden = Sub(unit, mask) low = Mul(hidden, lowest) padding = Unsqueeze(low, middle) {bias}
+        {LAYER.format(i=0, j=1)} {LAYER.format(i=1, j=2)} {HEADS[head]}
+    }}"""
+    weights = {name: noise(12, 12, seed=seed) / 3 for seed, name in enumerate(("wq", "wk", "wv"))}
+    numbers = {"unit": np.float32(1), "lowest": np.finfo(np.float32).min, "zero": 0, "minus_one": -1}
+    shapes = {"split": [0, 0, 2, 6], "join": [0, 0, 12], "middle": [1, 2], "one": [1], "two": [2]}
+    return model(text, gain=noise(12), **weights, **numbers, **shapes)
+
+
+def feed(mask):
+    mask = np.array(mask, np.float32)
+    length = mask.shape[1]
+    future = np.triu(np.full((length, length), np.finfo(np.float32).min), 1)
+    return {"x0": noise(*mask.shape, 12), "mask": mask, "positions": noise(length, 12), "future": future}
+
+
+POSITION = np.arange(31)
+MASKS = [POSITION < 31, POSITION < 9, POSITION > 20, POSITION % 7 == 3, POSITION < 0, POSITION == 5, POSITION < 2]
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_any_mask(head):
+    assert_matches_reference(encoder(head), feed(MASKS), feed(MASKS[1:2]), feed([[1], [0]]))
+
+
+@pytest.mark.parametrize("options", [{"batch": 1}, {"causal": True}])
+def test_a_fixed_batch_of_one_and_a_causal_mask(options):
+    assert_matches_reference(encoder("masked sum", **options), *(feed([mask]) for mask in MASKS))
+
+
+@on_every_target
+def test_on_every_target(device):
+    content, given = encoder("first token"), feed(MASKS)
+    program = compile_graph(import_model(Model.read(content), Variant()), device).load(device, 2)
+    assert_close(program.run(*given.values())[0], reference(content, given)[0])
+
+
+@pytest.mark.parametrize(("head", "whole"), [("first token", 0), ("masked sum", 0), ("plain mean", 2)])
+def test_only_the_products_that_need_every_row_get_them(head, whole):
+    graph = rewrite(import_model(Model.read(encoder(head)), Variant()), attention.attention, attention.tidy)
+    batch, length, _ = graph.inputs[0].shape
+    products = [each for each in in_order(pruning.prune_rows(graph).roots) if isinstance(each.operation, Contract)]
+    assert (len(products), sum(each.shape[0] == batch * length for each in products)) == (6, whole)
