@@ -16,7 +16,7 @@ from regblock.toolchain import clang, linker
 
 
 def target_of(device: Device) -> Target:
-    return make_target(device.target, device.caches and Caches(*device.caches))
+    return make_target(device.target, device.caches and Caches(*device.caches), device.cpu)
 
 
 def generate_code(graph: Graph, target: Target, optimistic: bool = True) -> Generated:
@@ -28,7 +28,8 @@ def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Comp
     target = target_of(device)
     generated = generate_code(graph, target, optimistic)
     with stage(f"Compiling for {device.target}"):
-        library = linker.link(clang.objects(generated.units, device.architecture, target.flags), device.architecture)
+        objects = clang.objects(generated.units, device.architecture, (*target.flags, *device.flags))
+        library = linker.link(objects, device.architecture)
     entries = {
         name: EntryPoint(library, f"regblock_{name}", *_ports(plan), generated.messages[name])
         for name, plan in generated.plans.items()

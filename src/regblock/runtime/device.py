@@ -10,25 +10,30 @@ from regblock.runtime.cores import cache_sizes
 from regblock.runtime.cpu import detect
 from regblock.runtime.native import NativeProgram
 from regblock.runtime.program import EntryPoint, Program
-from regblock.targets.registry import LISTINGS, Listing, listing
+from regblock.targets.registry import LISTINGS, Choice, Listing, parse_target
 from regblock.toolchain import emulator
 from regblock.toolchain.architectures import ARCHITECTURES, Architecture, host
 
 
 @dataclass(frozen=True)
 class Device:
-    """With a `launcher`, even an empty one, programs run in a process of their own. `caches` are in bytes, if known."""
+    """With a `launcher`, even an empty one, programs run in a process of their own. `caches` are in bytes, if known.
+
+    `target` may add extensions, as in `rvv+zvfh`. `cpu` names its record, and `flags` follow its own for clang.
+    """
 
     target: str
     architecture: Architecture
     caches: tuple[int, int] | None = None
     launcher: tuple[str, ...] | None = None
     guard_pages: bool = False
+    cpu: str | None = None
+    flags: tuple[str, ...] = ()
 
     @property
     def code_identity(self) -> tuple[object, ...]:
         """Everything here that generated code depends on."""
-        return self.target, self.architecture.name, self.caches
+        return self.target, self.architecture.name, self.caches, self.cpu, self.flags
 
     def load(self, entry: EntryPoint, weights: Sequence[Array], threads: int) -> Program:
         if self.launcher is None:
@@ -38,7 +43,7 @@ class Device:
         return ServedProgram(entry, weights, threads, self.architecture, self.launcher, self.guard_pages)
 
 
-def _missing(target: Listing) -> list[str]:
+def _missing(target: Listing | Choice) -> list[str]:
     return detect().lacks(target.needs)
 
 
@@ -47,10 +52,11 @@ def choose_device(name: str | None = None) -> Device:
     name = os.environ.get("REGBLOCK_TARGET") or "native" if name in (None, "native") else name
     if name == "native":
         name = [each.name for each in LISTINGS if each.architecture in (None, host().name) and not _missing(each)][-1]
-    target = listing(str(name))
+    choice = parse_target(str(name))
+    target = choice.listing
     if target.architecture not in (None, host().name):
         architecture = ARCHITECTURES[str(target.architecture)]
-        return Device(target.name, architecture, launcher=tuple(emulator.command(architecture)))
-    if missing := _missing(target):
+        return Device(str(choice), architecture, launcher=tuple(emulator.command(architecture)))
+    if missing := _missing(choice):
         raise TargetError(f"target {name} needs {', '.join(missing)}, which this process can't use")
-    return Device(target.name, host(), cache_sizes())
+    return Device(str(choice), host(), cache_sizes())

@@ -57,9 +57,16 @@ class OuterProduct(Paired):
         return self._unpack("__builtin_mma_disassemble_acc({0}, &{1})", accumulator, self.rows)
 
 
-class Power10(FixedTarget):
-    flags = ("-mcpu=pwr10",)
+class Power8(FixedTarget):
     vector_bytes = 16
+
+
+class Power9(Power8):
+    base_flags = ("-mcpu=pwr9",)
+
+
+class Power10(Power9):
+    base_flags = ("-mcpu=pwr10",)
 
     def row_instruction(self, dtype: DType) -> TileInstruction:
         return Paired(dtype, self.vector(dtype, 1))

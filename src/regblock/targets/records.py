@@ -1,8 +1,10 @@
-"""The numbers that suit a CPU model, kept apart from its instruction set."""
+"""The numbers that suit a CPU model, kept apart from its instruction set. Importing this needs no compiler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
-from regblock.lang.machine import Caches
+from regblock.errors import TargetError
+from regblock.targets.registry import listing
 
 KIB = 1024
 
@@ -12,7 +14,8 @@ class Record:
     """`rows` by `vectors` is the register tile, and `row_panels` the panels that a one-row product reads at a time.
 
     A vector spans `tile_group` registers in a tile, and `stream_group` in other loops: RVV's LMUL, and elsewhere
-    the same effect by unrolling. `caches` stands in when the machine's own can't be read.
+    the same effect by unrolling. `caches`, the bytes of levels 1 and 2, stands in when the machine's own can't be read.
+    `cores` are patterns for the identifier that runtime/c/cpu.c reports. A name that LLVM also has means the same CPU.
     """
 
     name: str
@@ -21,21 +24,60 @@ class Record:
     vectors: int
     row_panels: int
     unroll: int
-    caches: Caches
+    caches: tuple[int, int]
     tile_group: int = 1
     stream_group: int = 2
     prefetch: bool = False
+    cores: tuple[str, ...] = ()
 
+
+_NEON = Record("generic", "neon", 8, 3, 4, 2, (64 * KIB, 1024 * KIB), prefetch=True)
+_RVV = Record("generic", "rvv", 7, 1, 4, 4, (32 * KIB, 256 * KIB), tile_group=4, stream_group=4)
+_Z14 = Record("z14", "z14", 6, 4, 4, 4, (128 * KIB, 4096 * KIB), cores=("z14",))
 
 # A target's first record is its default.
 RECORDS = (
-    Record("generic", "scalar", 3, 4, 2, 1, Caches(32 * KIB, 256 * KIB), stream_group=1),
-    Record("generic", "avx2", 6, 2, 4, 4, Caches(32 * KIB, 512 * KIB), prefetch=True),
-    Record("generic", "neon", 8, 3, 4, 2, Caches(64 * KIB, 1024 * KIB), prefetch=True),
-    Record("generic", "rvv", 7, 1, 4, 4, Caches(32 * KIB, 256 * KIB), tile_group=4, stream_group=4),
-    Record("power10", "power10", 8, 4, 4, 4, Caches(32 * KIB, 1024 * KIB)),
+    Record("generic", "scalar", 3, 4, 2, 1, (32 * KIB, 256 * KIB), stream_group=1),
+    Record("generic", "x86-64", 4, 2, 4, 2, (32 * KIB, 256 * KIB), stream_group=1),
+    Record("generic", "avx2", 6, 2, 4, 4, (32 * KIB, 512 * KIB), prefetch=True),
+    Record("generic", "avx512", 12, 2, 4, 2, (32 * KIB, 1024 * KIB), stream_group=1, prefetch=True),
+    # Arm's identifier is MIDR_EL1's implementer and part number.
+    _NEON,
+    replace(_NEON, name="neoverse-n1", cores=("0x41:0xd0c",)),
+    Record("generic", "rv64gc", 4, 4, 2, 2, (32 * KIB, 256 * KIB), stream_group=1),
+    # RISC-V's is mvendorid and marchid. Four X60 cores share 512 KiB of level 2.
+    _RVV,
+    replace(_RVV, name="spacemit-x60", caches=(32 * KIB, 128 * KIB), cores=("0x710:0x8000000058000001",)),
+    replace(_RVV, name="sifive-p670", caches=(64 * KIB, 256 * KIB), cores=("0x489:*",)),
+    # POWER's and IBM Z's is AT_PLATFORM.
+    Record("power8", "power8", 8, 4, 4, 2, (64 * KIB, 512 * KIB), cores=("power8",)),
+    Record("power9", "power9", 8, 4, 4, 2, (32 * KIB, 256 * KIB), cores=("power9",)),
+    Record("power10", "power10", 8, 4, 4, 4, (32 * KIB, 1024 * KIB), cores=("power1[01]",)),
+    Record("generic", "z196", 3, 3, 2, 2, (128 * KIB, 1536 * KIB), stream_group=1),
+    _Z14,
+    replace(_Z14, name="z15", cores=("z15",)),
+    replace(_Z14, name="z16", caches=(128 * KIB, 32768 * KIB), cores=("z1[67]",)),
 )
 
 
+def records_of(target: str) -> list[Record]:
+    return [record for record in RECORDS if record.target == listing(target).name]
+
+
 def default_record(target: str) -> Record:
-    return next(record for record in RECORDS if record.target == target)
+    return records_of(target)[0]
+
+
+def named_record(target: str, cpu: str | None) -> Record:
+    """The default for None, and for "generic"."""
+    records = records_of(target)
+    for record in records:
+        if cpu is None or cpu.strip().lower() in (record.name, "generic"):
+            return record
+    raise TargetError(f"target {target} has no CPU {cpu!r}; choose {', '.join(record.name for record in records)}")
+
+
+def record_for_core(target: str, core: str) -> Record:
+    """The record that a core's identifier selects, or else the default."""
+    matches = (record for record in records_of(target) if any(fnmatchcase(core, each) for each in record.cores))
+    return next(matches, default_record(target))

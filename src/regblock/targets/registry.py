@@ -1,8 +1,23 @@
-"""The targets by name."""
+"""The targets by name, and the optional extensions that a name may add, as in `neon+dotprod+i8mm`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from regblock.errors import TargetError
+
+
+@dataclass(frozen=True)
+class Extension:
+    """`features` are LLVM's names for what it enables, and `needs` the system's. Each may also be given by `alias`."""
+
+    name: str
+    features: tuple[str, ...]
+    needs: tuple[str, ...]
+    alias: str | None = None
+
+
+def _plain(name: str) -> Extension:
+    return Extension(name, (name,), (name,))
 
 
 @dataclass(frozen=True)
@@ -13,20 +28,74 @@ class Listing:
     architecture: str | None  # None: whichever the host is
     implementation: str
     needs: tuple[str, ...] = ()
+    optional: tuple[Extension, ...] = ()
 
+
+@dataclass(frozen=True)
+class Choice:
+    """A listing with some of its optional extensions, in the listing's order. `str` gives its one canonical name."""
+
+    listing: Listing
+    extensions: tuple[Extension, ...] = ()
+
+    def __str__(self) -> str:
+        return "+".join([self.listing.name, *(extension.name for extension in self.extensions)])
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        added = (need for extension in self.extensions for need in extension.needs)
+        return tuple(dict.fromkeys([*self.listing.needs, *added]))
+
+    def extended(self, is_usable: Callable[[str], bool]) -> "Choice":
+        """With every optional extension whose needs are all usable."""
+        return replace(self, extensions=tuple(e for e in self.listing.optional if all(map(is_usable, e.needs))))
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX2_OPTIONS = (Extension("avx_vnni", ("avxvnni",), ("avx_vnni",), "vnni"),)
+_AVX512_OPTIONS = (
+    Extension("avx512_vnni", ("avx512vnni",), ("avx512_vnni",), "vnni"),
+    Extension("avx512_bf16", ("avx512bf16",), ("avx512_bf16",), "bf16"),
+)
+_NEON_OPTIONS = (Extension("dotprod", ("dotprod",), ("asimddp",), "asimddp"), _plain("i8mm"), _plain("bf16"))
+_SVE_OPTIONS = (
+    Extension("i8mm", ("i8mm",), ("i8mm", "svei8mm"), "svei8mm"),
+    Extension("bf16", ("bf16",), ("bf16", "svebf16"), "svebf16"),
+)
+_RISCV_OPTIONS = (_plain("zba"), _plain("zbb"))
+_RVV_OPTIONS = (*_RISCV_OPTIONS, _plain("zvfhmin"), Extension("zvfh", ("zvfh", "zfhmin"), ("zvfh", "zfhmin")))
+Z_OPTIONS = (Extension("vxe2", ("vector-enhancements-2",), ("vxe2",), "z15"),)
 
 # Within an architecture, weakest first.
 LISTINGS = (
     Listing("scalar", None, "fixed.Scalar"),
-    Listing("avx2", "x86_64", "x86.Avx2", ("avx2", "fma", "f16c", "bmi2")),
-    Listing("neon", "aarch64", "arm.Neon"),
-    Listing("rvv", "riscv64", "riscv.Rvv", ("v",)),
+    Listing("x86-64", "x86_64", "x86.Sse2"),
+    Listing("avx2", "x86_64", "x86.Avx2", _AVX2, _AVX2_OPTIONS),
+    Listing("avx512", "x86_64", "x86.Avx512", _AVX512, _AVX512_OPTIONS),
+    Listing("neon", "aarch64", "arm.Neon", (), _NEON_OPTIONS),
+    Listing("rv64gc", "riscv64", "fixed.Scalar", (), _RISCV_OPTIONS),
+    Listing("rvv", "riscv64", "riscv.Rvv", ("v",), _RVV_OPTIONS),
+    Listing("power8", "ppc64le", "power.Power8"),
+    Listing("power9", "ppc64le", "power.Power9", ("arch_3_00",)),
     Listing("power10", "ppc64le", "power.Power10", ("arch_3_1", "mma")),
+    Listing("z196", "s390x", "fixed.Scalar"),
+    Listing("z14", "s390x", "z.Z14", ("vx", "vxe"), Z_OPTIONS),
 )
 
 
+def parse_target(name: str) -> Choice:
+    base, *added = (part.strip() for part in name.lower().split("+"))
+    found = next((candidate for candidate in LISTINGS if candidate.name == base), None)
+    if found is None:
+        raise TargetError(f"unknown target {name!r}; choose native, {', '.join(known.name for known in LISTINGS)}")
+    for word in added:
+        if not any(word in (extension.name, extension.alias) for extension in found.optional):
+            known = ", ".join(extension.name for extension in found.optional) or "none"
+            raise TargetError(f"target {base} has no optional extension {word!r}; it has {known}")
+    return Choice(found, tuple(each for each in found.optional if each.name in added or each.alias in added))
+
+
 def listing(name: str) -> Listing:
-    for candidate in LISTINGS:
-        if candidate.name == name:
-            return candidate
-    raise TargetError(f"unknown target {name!r}; choose native, {', '.join(known.name for known in LISTINGS)}")
+    """The listing that a target's name starts with."""
+    return parse_target(name).listing

@@ -163,7 +163,7 @@ class RvvLanes(Lanes):
 
 
 class Rvv(Target):
-    flags = ("-march=rv64gcv",)
+    base_flags = ("-march=rv64gcv",)
 
     def vector(self, dtype: DType, group: int) -> Lanes:
         return RvvLanes(dtype.bits // group)

@@ -2,22 +2,31 @@
 
 import importlib
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 from regblock.dtypes import DType
 from regblock.lang import Lanes, Tile, TileInstruction
 from regblock.lang.machine import Caches, Machine
-from regblock.targets.records import Record, default_record
-from regblock.targets.registry import listing
+from regblock.targets.records import Record, named_record
+from regblock.targets.registry import Extension, parse_target
 
 
 class Target(Machine):
-    """An instruction set, tuned by a record. `flags` are clang's."""
+    """An instruction set, tuned by a record. `extensions` holds the names of the optional ones that it may use."""
 
-    flags: ClassVar[tuple[str, ...]] = ()
+    base_flags: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, record: Record, caches: Caches | None = None) -> None:
-        self.record, self.caches = record, caches or record.caches
+    def __init__(self, record: Record, caches: Caches | None = None, extensions: Sequence[Extension] = ()) -> None:
+        self.record, self.caches = record, caches or Caches(*record.caches)
+        self.extensions = frozenset(extension.name for extension in extensions)
+        self._features = [feature for extension in extensions for feature in extension.features]
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """clang's. Extensions are given as LLVM's features, the one spelling that all architectures share."""
+        added = (("-Xclang", "-target-feature", "-Xclang", f"+{feature}") for feature in self._features)
+        return sum(added, self.base_flags)
 
     @abstractmethod
     def vector(self, dtype: DType, group: int) -> Lanes:
@@ -47,7 +56,9 @@ class Target(Machine):
         return Tile(self.row_instruction(dtype), 1, record.vectors, record.row_panels, record.unroll)
 
 
-def make_target(name: str, caches: Caches | None = None) -> Target:
-    module, _, class_name = listing(name).implementation.partition(".")
+def make_target(name: str, caches: Caches | None = None, cpu: str | Record | None = None) -> Target:
+    """`name` may add extensions, as in `rvv+zvfh`. `cpu` is a record or the name of one."""
+    choice = parse_target(name)
+    module, _, class_name = choice.listing.implementation.partition(".")
     implementation: type[Target] = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)
-    return implementation(default_record(name), caches)
+    return implementation(cpu if isinstance(cpu, Record) else named_record(name, cpu), caches, choice.extensions)
