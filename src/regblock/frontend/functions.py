@@ -22,6 +22,8 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 @functools.cache
 def schema_of(name: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
+    if name == "LayerNormalization":  # ONNX Runtime's optimiser wrote it into older opsets, before ONNX had it
+        opset = max(opset, 17)
     try:
         return onnx.defs.get_schema(name, opset, domain)
     except onnx.defs.SchemaError:

@@ -71,7 +71,7 @@ class Scope:
         domain = functions.domain_of(node.domain)
         opset = self.opsets.get(domain, 1)
         schema = functions.schema_of(node.op_type, opset, domain)
-        if schema is None and not domain:
+        if schema is None and not domain and onnx.defs.has(node.op_type):
             raise ModelError(f"opset {opset} has no such operator")
         if definition := OPERATORS.get((domain, node.op_type)):
             keywords = {

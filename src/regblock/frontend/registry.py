@@ -18,6 +18,7 @@ from regblock.variants import NeedsValues
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Integers = Tensor | Sequence[int]
+MICROSOFT = "com.microsoft"
 OPERATORS: dict[tuple[str, str], Callable[..., Tensor | Sequence[Tensor | None]]] = {}
 
 

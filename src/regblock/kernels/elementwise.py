@@ -15,12 +15,14 @@ from regblock.lang import (
     Value,
     Variable,
     absolute,
+    across_lanes,
     convert,
     equal,
     is_nan,
     loop,
     maximum,
     minimum,
+    padded,
     reinterpret,
     select,
     square_root,
@@ -90,7 +92,7 @@ def _checked_index(index: Value, extent: Value) -> Value:
         low, high = lowest.result(), highest.result()
         failed, offender = (low < 0) | (high >= 0), select(low < 0, low, high)
     with when(failed):
-        support("bad_index", offender, extent)
+        support("bad_index", offender, across_lanes("maximum", padded(extent, 0)) if extent.span else extent)
     return select(outside, 0, select(index < 0, index + extent, index))
 
 
