@@ -1,26 +1,23 @@
 """Runs ONNX models, with ONNX Runtime's calling convention."""
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from regblock.dtypes import Array
-from regblock.errors import InputError
+from regblock.errors import Error, InputError
 from regblock.executable import Executable
 from regblock.feeds import checked_feed
+from regblock.options import RunOptions, SessionOptions
+from regblock.providers import CPU, Providers, check_providers
 from regblock.runtime.device import choose_device
 from regblock.runtime.native import checked_threads
 from regblock.runtime.program import Status
 from regblock.source import Argument, Source
-
-
-@dataclass(slots=True)
-class SessionOptions:
-    """`intra_op_num_threads` is 0 for the process's default. `target` is "native" for the best that can run here."""
-
-    intra_op_num_threads: int = 0
-    target: str = "native"
+from regblock.values import IOBinding, OrtValue, type_name
 
 
 @dataclass(frozen=True)
@@ -32,20 +29,37 @@ class NodeArg:
     shape: list[int | str | None]
 
 
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
 def _described(arguments: Sequence[Argument]) -> list[NodeArg]:
-    names: dict[str | None, str] = {"float32": "float", "float64": "double"}
-    return [
-        NodeArg(each.name, f"tensor({names.get(each.dtype, each.dtype)})", list(each.shape or ())) for each in arguments
-    ]
+    return [NodeArg(each.name, type_name(each.dtype), list(each.shape or ())) for each in arguments]
 
 
 class InferenceSession:
     """A compiled model. One compilation serves every shape, and one session serves many threads."""
 
     def __init__(
-        self, path_or_bytes: str | os.PathLike[str] | bytes, sess_options: SessionOptions | None = None
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        **kwargs: Any,
     ) -> None:
-        options = sess_options or SessionOptions()
+        """Like ONNX Runtime, it ignores keywords that it doesn't know."""
+        self._options = options = sess_options or SessionOptions()
+        if not isinstance(options, SessionOptions):
+            raise InputError(f"sess_options must be regblock's SessionOptions, not {type(options)}")
+        check_providers(providers)
         device, threads = choose_device(options.target), checked_threads(options.intra_op_num_threads)
         self._source = Source(path_or_bytes)
         self._executable = Executable(self._source, device, threads)
@@ -58,8 +72,39 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return _described(self._source.outputs)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return _described(self._source.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(**copy.deepcopy(self._source.metadata))
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(self, providers: Providers | None = None, provider_options: object = None) -> None:
+        check_providers(providers)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back from."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """No profile is written, so there is no file's name to give; `regblock bench` does that job."""
+        return ""
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Array]:
         """The named outputs, or all of them for None."""
+        if run_options is not None and run_options.terminate:
+            raise Error("the request was not started, because its RunOptions.terminate is set")
         outputs = self._usual and self._usual.call_feed(input_feed)
         if type(outputs) is not list:
             if self._usual and outputs and outputs[0] != Status.NEEDS_GENERAL_CODE:
@@ -72,3 +117,38 @@ class InferenceSession:
         except KeyError as error:
             known = ", ".join(map(repr, self._positions))
             raise InputError(f"the model has no output named {error}; its outputs are {known}") from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Calls `callback(outputs, user_data, error)` on another thread. `error` is empty unless the request failed."""
+
+        def request(feed: Mapping[str, Any]) -> None:
+            try:
+                outputs, failure = self.run(output_names, feed, run_options), ""
+            except Error as error:
+                outputs, failure = [], str(error)
+            callback(outputs, user_data, failure)
+
+        threading.Thread(target=request, args=[dict(input_feed)]).start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding()
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if not iobinding.places:
+            raise InputError("no output is bound; call bind_output first")
+        iobinding.deliver(self.run(list(iobinding.places), iobinding.inputs, run_options))
