@@ -130,27 +130,34 @@ class Reshape(Operation):
         (source,) = inputs
         if isinstance(source.operation, Reshape):
             return make(self, *source.inputs)
-        if (view := self._as_view(source, strides.contiguous(source.shape), source)) is not None:
-            return view
+        own = [axis for axis, extent in enumerate(source.shape) if extent != 1]
+        if [source.shape[axis] for axis in own] == [extent for extent in self.shape if extent != 1]:
+            axes = tuple(None if extent == 1 else own.pop(0) for extent in self.shape)
+            return make(View.of_axes(source.shape, axes, self.shape), source)
         if (array := known(source)) is not None and (shape := static(self.shape)) is not None:
             return from_array(array.reshape(shape), source.dtype)
-        if isinstance(outer := source.operation, View) and isinstance(source.inputs[0].operation, Reshape):
-            # Exporters flatten the batch axes round a transpose, and then restore them.
-            offset, steps = outer.located(strides.contiguous(source.inputs[0].shape))
-            return self._as_view(source, steps, source.inputs[0].inputs[0]) if offset == 0 else None
+        if isinstance(source.operation, View) and isinstance(source.inputs[0].operation, Reshape):
+            return self._before_transpose(source.operation, source.inputs[0])
         return None
 
-    def _as_view(self, source: Tensor, source_strides: Shape, base: Tensor) -> Tensor | None:
-        """A view of `base`, if this only reorders its axes, and adds or drops axes of one element."""
-        wanted = strides.reshaped(source.shape, source_strides, self.shape)
-        if wanted is None or 0 in self.shape:
+    def _before_transpose(self, view: View, flattened: Tensor) -> Tensor | None:
+        """Exporters flatten the batch axes round a transpose, and then restore them. This is the transpose alone."""
+        offset, steps = view.located(strides.contiguous(flattened.shape))
+        wanted = strides.reshaped(view.shape, steps, self.shape)
+        if wanted is None or offset != 0 or 0 in self.shape:
             return None
-        whole = list(zip(base.shape, strides.contiguous(base.shape), strict=True))
-        pairs = list(zip(self.shape, wanted, strict=True))
-        if any(pair not in whole for pair in pairs if pair[0] != 1):
+        order: list[int] = []  # the axes as they lie in memory
+        unplaced = [axis for axis, extent in enumerate(self.shape) if extent != 1]
+        while found := [axis for axis in unplaced if wanted[axis] == product(self.shape[each] for each in order)]:
+            order.insert(0, found[0])
+            unplaced.remove(found[0])
+        if unplaced or product(self.shape) != flattened.size:
             return None
-        axes = tuple(None if pair[0] == 1 else whole.index(pair) for pair in pairs)
-        return make(View.of_axes(base.shape, axes, self.shape), base)
+        for axis, extent in enumerate(self.shape):
+            if extent == 1:
+                order.insert(axis, axis)
+        base = make(Reshape(tuple(self.shape[axis] for axis in order)), flattened)
+        return make(View.of_axes(base.shape, tuple(map(order.index, range(len(order)))), self.shape), base)
 
 
 @dataclass(frozen=True)

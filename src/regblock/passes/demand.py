@@ -131,7 +131,11 @@ def find_demands(graph: Graph) -> dict[Tensor, Demand]:
         for index, source in enumerate(tensor.inputs):
             request = requests.get(index)
             asked[source] = _union(asked[source], request) if source in asked else request
-    return found
+    worthwhile: dict[Tensor, Demand] = {}
+    for tensor, demand in reversed(found.items()):
+        if isinstance(tensor.operation, Contract | Attention) or any(each in worthwhile for each in tensor.inputs):
+            worthwhile[tensor] = demand
+    return worthwhile
 
 
 def _with_queries(keys: dict[int, Demand], queries: Demand) -> dict[int, Demand]:
