@@ -78,3 +78,21 @@ def test_attention(device, masking, axis, is_fused):
     }
     assert_matches_reference(content, feed)
     assert ("attention" in kernels_of_model(content, device)) == is_fused
+
+
+def test_grouped_keys_are_never_repeated_in_memory(device):
+    text = """(float[b,6,s,8] q, float[b,2,t,8] k, float[b,2,t,8] v, float[s,t] bias) => (float[b,s,6,8] y) {
+        k5 = Unsqueeze(k, two) k_wide = Expand(k5, thrice) k6 = Reshape(k_wide, heads)
+        v5 = Unsqueeze(v, two) v_wide = Expand(v5, thrice) v6 = Reshape(v_wide, heads)
+        count = Shape<start=2, end=3>(k) flat_shape = Concat<axis=0>(any, count, eight)
+        flat = Reshape(k6, flat_shape) flat_turned = Transpose<perm=[0,2,1]>(flat)
+        batch = Shape<end=1>(k) turned_shape = Concat<axis=0>(batch, six, eight, count)
+        turned = Reshape(flat_turned, turned_shape)
+        scores = MatMul(q, turned) logits = Add(scores, bias) weights = Softmax(logits)
+        mixed = MatMul(weights, v6) y = Transpose<perm=[0,2,1,3]>(mixed)
+    }"""
+    content = model(text, two=[2], thrice=[1, 1, 3, 1, 1], heads=[0, 6, -1, 8], any=[-1], eight=[8], six=[6])
+    for new in (1, 30):
+        keys = noise(2, 2, 33, 8)
+        assert_matches_reference(content, {"q": noise(2, 6, new, 8), "k": keys, "v": -keys, "bias": noise(new, 33)})
+    assert kernels_of_model(content, device) == ["attention"]

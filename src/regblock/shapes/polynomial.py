@@ -6,6 +6,7 @@ that polynomials can't express. Every atom has bounds, which is what lets compar
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 import zlib
@@ -67,20 +68,10 @@ class Polynomial:
         raise TypeError(f"the value of {self} is not known until run time")
 
     def __add__(self, other: Extent) -> Extent:
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        total = Counter(self.terms)
-        total.update(terms(other))
-        return from_terms(total)
+        return _add(self, other) if isinstance(other, int | Polynomial) else NotImplemented
 
     def __mul__(self, other: Extent) -> Extent:
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        total: Counter[Monomial] = Counter()
-        for left, left_coefficient in self.terms.items():
-            for right, right_coefficient in terms(other).items():
-                total[tuple(sorted(left + right, key=hash))] += left_coefficient * right_coefficient
-        return from_terms(total)
+        return _multiply(self, other) if isinstance(other, int | Polynomial) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -103,6 +94,23 @@ class Polynomial:
 
 Extent: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Extent, ...]
+
+
+# A model's layers repeat the same few sums and products thousands of times.
+@functools.lru_cache(4096)
+def _add(a: Polynomial, b: Extent) -> Extent:
+    total = Counter(a.terms)
+    total.update(terms(b))
+    return from_terms(total)
+
+
+@functools.lru_cache(4096)
+def _multiply(a: Polynomial, b: Extent) -> Extent:
+    total: Counter[Monomial] = Counter()
+    for left, left_coefficient in a.terms.items():
+        for right, right_coefficient in terms(b).items():
+            total[tuple(sorted(left + right, key=hash))] += left_coefficient * right_coefficient
+    return from_terms(total)
 
 
 def rank(monomial: Monomial) -> tuple[int, list[int]]:
