@@ -9,9 +9,20 @@ from typing import Any, TypeAlias
 from regblock.dtypes import DType
 from regblock.graph.core import Operation, Tensor
 from regblock.kernels.maps import map_elements
+from regblock.kernels.transposition import map_transposed
 from regblock.lang import Lanes
 from regblock.lang.machine import Machine
 from regblock.lower.fusion import Lazy, Output
+from regblock.lower.order import (
+    Order,
+    crossing,
+    keeps_innermost,
+    order_of,
+    permutation,
+    reading_order,
+    restoration,
+    row_major,
+)
 from regblock.lower.plan import Buffer, Plan, Step, Stored, Term, buffers_of
 from regblock.shapes import extents, strides
 from regblock.shapes.polynomial import Extent, Shape
@@ -57,8 +68,12 @@ class Lowering:
         self.plan.measures[name] = lanes
         return name.extent
 
-    def allocate(self, shape: Shape, dtype: DType) -> Stored:
-        return Stored.filling(Buffer(dtype, extents.product(shape)), shape)
+    def allocate(self, shape: Shape, dtype: DType, order: Order | None = None) -> Stored:
+        """Row-major, unless an `order` is given."""
+        buffer = Buffer(dtype, extents.product(shape))
+        if order is None or order == row_major(shape):
+            return Stored.filling(buffer, shape)
+        return Stored.filling(buffer, permutation(shape, order).shape).viewed(restoration(shape, order))
 
     def weight(self, tensor: Tensor) -> Stored:
         buffer = Buffer(tensor.dtype, tensor.size, "weight")
@@ -93,23 +108,46 @@ class Lowering:
         """Evaluate an expression: in the epilogue of a kernel that feeds it if possible, or else in its own loop."""
         if 0 in lazy.shape:
             return
-        for operand in lazy.operands:
-            if operand.buffer and (producer := self._deferred.get(operand.buffer)) and _is_whole(operand, lazy):
-                if output := Output(lazy.given(operand), destination).reshaped(producer.shape):
-                    return self.step((producer.origin, *lazy.origins), *producer.call(output))
-        shape = strides.coalesce(lazy.shape, [stored.strides for stored in (destination, *lazy.operands)])
-        output = Output(lazy, destination).reshaped(shape)
-        assert output is not None
-        self.step(lazy.origins, map_elements, shape, output.expression, output.destination, term=term)
+        for operand, producer in self._producers_of(lazy):
+            view = permutation(lazy.shape, order := order_of(operand))
+            output = Output(lazy.given(operand), destination).viewed(view)
+            is_direct = keeps_innermost(lazy.shape, tuple(map(order.index, order_of(destination))))
+            if is_direct and (reshaped := output.reshaped(producer.shape)):
+                return self.step((producer.origin, *lazy.origins), *producer.call(reshaped))
+        self._map(Output(lazy, destination).viewed(permutation(lazy.shape, order_of(destination))), term)
 
-    def copy(self, lazy: Lazy, term: Term = "compute") -> Stored:
-        result = self.allocate(lazy.shape, lazy.dtype)
+    def can_fuse(self, lazy: Lazy) -> bool:
+        """Whether the expression can still be the epilogue of a kernel that feeds it."""
+        return bool(self._producers_of(lazy))
+
+    def _producers_of(self, lazy: Lazy) -> list[tuple[Stored, Producer]]:
+        """The operands whose kernels could take the expression as their epilogue."""
+        deferred = ((each, self._deferred.get(each.buffer)) for each in lazy.operands if each.buffer)
+        return [(operand, producer) for operand, producer in deferred if producer and _is_whole(operand, lazy)]
+
+    def _map(self, output: Output, term: Term) -> None:
+        lazy = output.expression
+        shape = strides.coalesce(lazy.shape, [stored.strides for stored in (output.destination, *lazy.operands)])
+        merged = output.reshaped(shape)
+        assert merged is not None
+        if merged.destination.strides[-1] == 1 and (found := crossing(merged.expression)):
+            axis, operands = found
+            *outer, last = (other for other in row_major(shape) if other != axis)
+            merged = merged.viewed(view := permutation(shape, (*outer, axis, last)))
+            arguments = (view.shape, operands, merged.expression, merged.destination)
+            return self.step(lazy.origins, map_transposed, *arguments, term=term)
+        self.step(lazy.origins, map_elements, shape, merged.expression, merged.destination, term=term)
+
+    def copy(self, lazy: Lazy, term: Term = "compute", order: Order | None = None) -> Stored:
+        result = self.allocate(lazy.shape, lazy.dtype, order)
         self.store(lazy, result, term)
         return result
 
     def strided(self, tensor: Tensor) -> Stored:
-        """The tensor in memory, with whatever strides it has."""
-        stored = self.values[tensor].stored or self.copy(self.values[tensor])
+        """The tensor in memory, with whatever strides it has, or else with those that are cheapest to write."""
+        lazy = self.values[tensor]
+        fused = [order_of(operand) for operand, _ in self._producers_of(lazy)]
+        stored = lazy.stored or self.copy(lazy, order=fused[0] if fused else reading_order([lazy]))
         self.produce(stored.buffer)
         self.values[tensor] = Lazy.of(stored)
         return stored
@@ -126,9 +164,8 @@ class Lowering:
 
 
 def _is_whole(operand: Stored, lazy: Lazy) -> bool:
-    """Whether the expression reads each element of the operand's buffer once, in order, and in no other way."""
+    """Whether the expression reads each element of the operand's buffer once, with its axes in any order."""
     assert operand.buffer is not None
     alone = sum(other.buffer is operand.buffer for other in lazy.operands) == 1
-    return (
-        alone and operand.offset == 0 and operand.is_contiguous and extents.product(lazy.shape) == operand.buffer.size
-    )
+    is_dense = operand.viewed(permutation(operand.shape, order_of(operand))).is_contiguous
+    return alone and operand.offset == 0 and is_dense and extents.product(lazy.shape) == operand.buffer.size

@@ -166,12 +166,12 @@ def substitute(extent: Extent, values: Mapping[Atom, Extent]) -> Extent:
     return walk(extent)
 
 
-def nominal(extent: Extent) -> int:
+def nominal(extent: Extent, typical: int = NOMINAL_EXTENT) -> int:
     """A typical value, for choices that only affect speed."""
     if isinstance(extent, int):
         return extent
     names = {name for monomial in extent.terms for atom in monomial for name in atom.symbols}
-    value = substitute(extent, dict.fromkeys(names, NOMINAL_EXTENT))
+    value = substitute(extent, dict.fromkeys(names, typical))
     assert isinstance(value, int)
     return value
 

@@ -10,6 +10,7 @@ from regblock.kernels.maps import write_numbers
 from regblock.kernels.reductions import reduce_columns, reduce_rows
 from regblock.lower.fusion import Lazy, combine
 from regblock.lower.lowering import Lowering, lowers
+from regblock.lower.order import keeps_innermost, order_of, reading_order
 from regblock.lower.plan import Buffer, Stored
 from regblock.shapes import strides
 from regblock.shapes.polynomial import Extent, Shape
@@ -68,10 +69,12 @@ def _view(lowering: Lowering, tensor: Tensor, view: View) -> Lazy:
     (source,) = tensor.inputs
     lazy = lowering.values[source]
     is_repeated = view.repeats and (lazy.loads or lazy.cost > _INDEX_ARITHMETIC_COST)
-    is_last_chance_to_fuse = (
-        lowering.is_deferred(lazy) and not lowering.allocate(source.shape, source.dtype).viewed(view).is_contiguous
+    is_last_chance_to_fuse = lowering.can_fuse(lazy) and not lowering.can_fuse(lazy.viewed(view))
+    gathers = any(each.function == "take" for each in lazy.program.instructions)
+    is_turned_gather = gathers and not keeps_innermost(
+        view.shape, order_of(lowering.allocate(source.shape, source.dtype).viewed(view))
     )
-    if is_repeated or (is_last_chance_to_fuse and not lazy.stored):
+    if is_repeated or is_turned_gather or (is_last_chance_to_fuse and not lazy.stored):
         lazy = Lazy.of(lowering.strided(source))
     return lazy.viewed(view)
 
@@ -94,7 +97,8 @@ def region(stored: Stored, start: Shape, shape: Shape) -> Stored:
 @lowers(Concat)
 def _concat(lowering: Lowering, tensor: Tensor, operation: Concat) -> Lazy:
     """Each part is evaluated straight into its place."""
-    result = lowering.allocate(tensor.shape, tensor.dtype)
+    order = reading_order([lowering.values[part] for part in tensor.inputs])
+    result = lowering.allocate(tensor.shape, tensor.dtype, order)
     start: Extent = 0
     for part in tensor.inputs:
         place = region(result, with_extent((0,) * tensor.rank, operation.axis, start), part.shape)
@@ -109,7 +113,7 @@ def _pad(lowering: Lowering, tensor: Tensor, operation: Pad) -> Lazy:
     source, value = tensor.inputs
     if lowering.values[value].loads:
         lowering.strided(value)
-    inner = result = lowering.allocate(tensor.shape, tensor.dtype)
+    inner = result = lowering.allocate(tensor.shape, tensor.dtype, reading_order([lowering.values[source]]))
     origin = (0,) * tensor.rank
     for axis, (before, extent, after) in enumerate(zip(operation.before, source.shape, operation.after, strict=True)):
         for start, count in ((0, before), (before + extent, after)):
