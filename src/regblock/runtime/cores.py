@@ -3,10 +3,12 @@
 import math
 import os
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def _text(path: Path) -> str | None:
@@ -15,16 +17,28 @@ def _text(path: Path) -> str | None:
     return None
 
 
+def _cores() -> list[list[int]]:
+    """The CPUs of the affinity mask, grouped by physical core."""
+    cores: dict[object, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        cores.setdefault(_text(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu, []).append(cpu)
+    return list(cores.values())
+
+
 def usable_cores() -> int:
     """The physical cores in the affinity mask, but no more than a container's CPU quota pays for."""
-    siblings = {_text(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
-    return min([len(siblings), *_quotas()])
+    return min([len(_cores()), *_quotas()])
+
+
+def placement() -> list[int]:
+    """The CPUs in the order that threads should take them: one of every core before a second of any."""
+    return [cpu for turn in zip_longest(*_cores()) for cpu in turn if cpu is not None]
 
 
 def _quotas() -> list[int]:
     """The quota of each control group, version 1 or 2, that the process is in or under."""
     quotas = []
-    for line in (_text(Path("/proc/self/cgroup")) or "").splitlines():
+    for line in (_text(_OWN_GROUPS) or "").splitlines():
         _, controllers, name = line.split(":", 2)
         own = Path(name.lstrip("/"))
         for group in (_CGROUPS / controllers / each for each in (own, *own.parents)):

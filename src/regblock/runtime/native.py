@@ -12,7 +12,7 @@ import numpy as np
 from regblock.dtypes import Array
 from regblock.errors import InputError
 from regblock.runtime import support
-from regblock.runtime.cores import usable_cores
+from regblock.runtime.cores import placement, usable_cores
 from regblock.runtime.program import EntryPoint, Program
 
 MOST_THREADS = 1024  # as in c/runtime.h
@@ -47,6 +47,12 @@ def set_num_threads(threads: int) -> None:
     """Set the threads for `matmul`, and for sessions that name no number of their own. 0 is one per usable core."""
     count = checked_threads(threads) or min(usable_cores(), MOST_THREADS)
     run_time().regblock_python_set_threads(ctypes.c_int64(count))
+
+
+def pin_threads() -> None:
+    """Give each of the pool's workers a core of its own, from now on. Threads that make requests stay free."""
+    cpus = placement()[:MOST_THREADS]
+    run_time().regblock_pool_pin((ctypes.c_int * len(cpus))(*cpus), len(cpus))
 
 
 def _objects(items: Sequence[Any]) -> ctypes.Array[Any]:

@@ -36,12 +36,32 @@ static struct {
 } pool;
 static Range ranges[REGBLOCK_MOST_THREADS];
 
+// The CPU for each thread of a job, once a session has asked for that. Entry 0 is left free for the caller.
+static int places[REGBLOCK_MOST_THREADS];
+static _Atomic int place_count;
+
+REGBLOCK_EXPORT void regblock_pool_pin(const int *cpus, int count) {
+  for (int index = 0; index < count; ++index) __atomic_store_n(&places[index], cpus[index], __ATOMIC_RELAXED);
+  place_count = count;
+}
+
+// If the kernel refuses, as when the CPU has left the process's cpuset, the thread stays where it may run.
+static void take_place(int64_t thread, int *current) {
+  int count = place_count, cpu = count ? __atomic_load_n(&places[thread % count], __ATOMIC_RELAXED) : -1;
+  if (cpu == *current) return;
+  unsigned long mask[cpu / 64 + 1];
+  for (int word = 0; word <= cpu / 64; ++word) mask[word] = word == cpu / 64 ? 1UL << cpu % 64 : 0;
+  syscall(SYS_sched_setaffinity, 0, sizeof mask, mask);
+  *current = cpu;
+}
+
 static void forget_workers(void) {
-  pool.workers = pool.inside = pool.sleepers = pool.generation = 0;
+  pool.workers = pool.inside = pool.sleepers = pool.generation = place_count = 0;
   atomic_flag_clear(&pool.busy);
 }
 
-// A child process has none of its parent's threads, and starts its own.
+// A child process has none of its parent's threads, and starts its own. They are not pinned, or every child of a
+// forking server would crowd onto the same cores.
 __attribute__((constructor)) static void restart_after_fork(void) { __register_atfork(0, 0, forget_workers, 0); }
 
 static void relax(void) {
@@ -79,7 +99,9 @@ static void await_change(uint32_t seen, int64_t spin_until) {
 }
 
 static void *work(void *argument) {
+  int cpu = -1;
   for (int64_t thread = (int64_t)argument, spin_until = 0;;) {
+    take_place(thread, &cpu);
     uint32_t seen = pool.generation;
     if (seen % 2) {
       ++pool.inside;
