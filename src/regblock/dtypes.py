@@ -1,5 +1,7 @@
 """Element types, shared by the graph, the kernel language and the run time."""
 
+import importlib
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeAlias
 
@@ -10,7 +12,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 class DType(Enum):
-    """A member's name is NumPy's name for it, and its value is (kind, bits)."""
+    """A member's name is NumPy's name for it, and its value starts with (kind, bits)."""
 
     bool = ("b", 8)
     int8 = ("i", 8)
@@ -22,10 +24,11 @@ class DType(Enum):
     uint32 = ("u", 32)
     uint64 = ("u", 64)
     float16 = ("f", 16)
+    bfloat16 = ("f", 16, "the upper half of a float32")
     float32 = ("f", 32)
     float64 = ("f", 64)
 
-    def __init__(self, kind: str, bits: int) -> None:
+    def __init__(self, kind: str, bits: int, note: str = "") -> None:
         self.kind, self.bits, self.size = kind, bits, bits // 8
         self.is_float, self.is_integer = kind == "f", kind in "iu"
 
@@ -40,6 +43,8 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        if self is DType.bfloat16:  # NumPy has none of its own; onnx brings this package from 1.19 on
+            return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
         return np.dtype(self.name)
 
     @property
@@ -53,3 +58,30 @@ class DType(Enum):
         if self.is_integer:
             return np.iinfo(self.numpy).min, np.iinfo(self.numpy).max
         return (-np.inf, np.inf) if self.is_float else (False, True)
+
+
+@dataclass(frozen=True)
+class Product:
+    """What a tile instruction multiplies: `left` by `right` elements, summed in `sums`.
+
+    Neighbours along K form a *group*, which is moved as one unsigned word. An *item* is such a word, or a lone element.
+    A left group is simply adjacent in memory. `places` says where each element of a right group lies in its word,
+    counted in elements from the least significant end.
+
+    With `largest_pair`, sums are right only if no two right neighbours of one sign have magnitudes that add up to more.
+    A `crossed` product of groups of four also adds `b0 * b2 + b1 * b3` for each right group, which its user subtracts.
+    """
+
+    left: DType
+    right: DType
+    sums: DType
+    places: tuple[int, ...] = (0,)
+    largest_pair: int | None = None
+    crossed: bool = False
+
+    @property
+    def group(self) -> int:
+        return len(self.places)
+
+    def item(self, element: DType) -> DType:
+        return element if self.group == 1 else DType.of("u", element.bits * self.group)

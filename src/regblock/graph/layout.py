@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from regblock.dtypes import DType
+from regblock.dtypes import DType, Product
 from regblock.graph.core import Operation, Tensor, make
 from regblock.shapes.polynomial import Shape
 
@@ -19,7 +19,13 @@ class RowMajor(Layout):
 
 @dataclass(frozen=True)
 class PanelLayout(Layout):
-    """The last two axes in the panels that the target's register tile reads."""
+    """The last two axes in the panels that the target's register tile reads.
+
+    With a `product`, the elements are its right items. With `holds`, they are the bits of that 16-bit float.
+    """
+
+    product: Product | None = None
+    holds: DType | None = None
 
 
 @dataclass(frozen=True)

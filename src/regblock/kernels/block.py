@@ -48,10 +48,8 @@ class Rows:
 
 def stages_left(tile: Tile, source: Strided) -> bool:
     """Whether `stage_left` may need its scratch memory."""
-    unit = source.strides[-1]
-    return (
-        tile.packs_left or source.pointer.dtype is not tile.instruction.dtype or not isinstance(unit, int) or unit != 1
-    )
+    unit, is_converted = source.strides[-1], source.pointer.dtype is not tile.instruction.left_item
+    return tile.packs_left or is_converted or not isinstance(unit, int) or unit != 1
 
 
 def stage_left(tile: Tile, rows: Index, depth: Index, source: Strided, scratch: Pointer) -> Rows:
@@ -102,12 +100,13 @@ def sweep(
 ) -> None:
     """Multiply a block of (rows, depth, columns), a row of tiles at a time.
 
-    Meanwhile as much memory as `right` covers is prefetched from `following`, by the last tiles of rows. The
+    Meanwhile as many items as `right` covers are prefetched from `following`, by the last tiles of rows. The
     others prefetch what they already have: it costs nothing, where asking twice for a line on its way stalls.
     """
     rows, depth, columns = shape
     width, row_tiles = tile.panel_width, ceiling_divide(rows, tile.rows)
-    line = CACHE_LINE // right.pointer.dtype.size
+    fetched_type = (right.pointer if following is None else following).dtype
+    line = CACHE_LINE // fetched_type.size
     first_fetching = maximum(row_tiles - ceiling_divide(tile.unroll * width, PREFETCHES_PER_ITERATION * line), 0)
     in_registers = sums.last & sink.is_light
     with loop(0, row_tiles) as row_tile:
@@ -121,7 +120,7 @@ def sweep(
         def operands(column: Index, size: Callable[[Index], Index]) -> TileOperands:
             panel = column // width
             here = right.at(0, panel)
-            ahead, step = here.pointer, select(fetches, line, 0)
+            ahead, step = here.pointer.cast(fetched_type), select(fetches, line, 0)
             if following is not None:
                 ahead = select_pointer(fetches, following + panel * right.panel_stride + fetched, ahead)
             return TileOperands(

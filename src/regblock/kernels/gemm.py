@@ -12,8 +12,9 @@ from typing import Protocol
 
 from regblock.kernels.block import Rows, Sums, stage_left, stages_left, sums_size, sweep
 from regblock.kernels.operands import Sink, Strided, offset_of
-from regblock.kernels.pack import Panels, pack_right
+from regblock.kernels.pack import Panels, pack_right, widen_panels
 from regblock.kernels.partition import TASKS_PER_THREAD, share, size_of, task_count, unravel
+from regblock.kernels.surplus import LessSurplus, add_surplus
 from regblock.lang import (
     Condition,
     Index,
@@ -69,7 +70,8 @@ class Right(Protocol):
 
     def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks: ...
 
-    def scratch_size(self, blocks: Blocks) -> Index: ...
+    def scratch_size(self, blocks: Blocks) -> Index:
+        """In items, as whole tiles read them."""
 
     def stage(
         self,
@@ -90,7 +92,7 @@ def _balanced(total: Index, most: Index, unit: Index = 1) -> Index:
 
 def _level2_elements(tile: Tile) -> int:
     """Half of the cache, for the block that stays; the other operand and the results pass through the rest."""
-    return machine().caches.level2 // 2 // tile.instruction.dtype.size
+    return machine().caches.level2 // 2 // tile.instruction.left_item.size
 
 
 @dataclass(frozen=True)
@@ -108,18 +110,24 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Packed:
-    """A right operand that `pack_matrices` prepared. Its strides are those of the batch axes."""
+    """A right operand that `pack_matrices` prepared. Its strides are those of the batch axes.
+
+    Panels that are `narrow` are stored in fewer bits than they are multiplied in. One row widens them as it loads
+    them; for more, each group is widened once, into scratch.
+    """
 
     source: Strided
+    narrow: bool = False
 
     def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks:
         """A panel stays near level 1 while the left block, in level 2, passes over it."""
         *_, rows, depth, columns = shape
         if tile.rows == 1:
             return Blocks(1, maximum(columns, 1), maximum(depth, 1), _round_down(1024, tile.columns))
-        fitting = machine().caches.level1 // tile.instruction.dtype.size // tile.panel_width
-        depth_block = _balanced(depth, maximum(fitting, 256), tile.unroll)
-        row_block = _round_down(_level2_elements(tile) // maximum(depth_block, 256), tile.rows)
+        fitting = machine().caches.level1 // tile.instruction.right_item.size // tile.panel_width
+        least = 256 // (2 if tile.instruction.product.crossed else 1)
+        depth_block = _balanced(depth, maximum(fitting, least), tile.unroll)
+        row_block = _round_down(_level2_elements(tile) // maximum(depth_block, least), tile.rows)
         column_block = select(
             depth_block < depth, _level2_elements(tile) // maximum(minimum(rows, row_block), 1), columns
         )
@@ -127,7 +135,8 @@ class Packed:
         return Blocks(row_block, maximum(column_block, group), depth_block, group)
 
     def scratch_size(self, blocks: Blocks) -> Index:
-        return 0
+        is_one_row = isinstance(blocks.rows, int) and blocks.rows == 1
+        return blocks.depth * blocks.group if self.narrow and not is_one_row else 0
 
     def stage(
         self,
@@ -143,7 +152,12 @@ class Packed:
         matrix = Panels(self.source.pointer + offset_of(batch, self.source.strides), shape[-2] * width, width)
         panels = matrix.at(k, column // width)
         is_last = column + columns >= shape[-1]
-        return panels, columns, panels.pointer + select(is_last, 0, columns * shape[-2])
+        following = panels.pointer + select(is_last, 0, columns * shape[-2])
+        if self.narrow and tile.rows > 1:
+            stored = Panels(panels.pointer, dynamic(panels.panel_stride), width)
+            widen_panels(tile, dynamic(depth), dynamic(ceiling_divide(columns, width)), stored, scratch)
+            panels = Panels(scratch, depth * width, width)
+        return panels, columns, following
 
 
 @dataclass(frozen=True)
@@ -154,9 +168,10 @@ class Unpacked:
 
     def _in_place(self, tile: Tile, shape: Sequence[Index]) -> Condition:
         *_, rows, depth, columns = shape
-        if self.source.pointer.dtype is not tile.instruction.dtype:
+        item = tile.instruction.right_item
+        if self.source.pointer.dtype is not item:
             return False
-        cheap = (rows <= 3 * tile.rows) | (depth * columns * tile.instruction.dtype.size <= machine().caches.level1)
+        cheap = (rows <= 3 * tile.rows) | (depth * columns * item.size <= machine().caches.level1)
         return equal(self.source.strides[-1], 1) & cheap
 
     def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks:
@@ -209,12 +224,12 @@ def gemm(tile: Tile, row_tile: Tile, shape: tuple[Index, ...], left: Left, right
     with when(equal(size_of((*batch, rows, columns)), 0)):
         leave_kernel()
     with when(equal(rows, 1)):
-        _launch(row_tile, shape, left, right, sink)
+        launch(row_tile, shape, left, right, sink)
     with otherwise():
-        _launch(tile, shape, left, right, sink)
+        launch(tile, shape, left, right, sink)
 
 
-def _launch(tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink: Sink) -> None:
+def launch(tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink: Sink) -> None:
     """Cache blocks come first. More tasks come from columns if possible, so that no weight is read twice."""
     *batch, rows, depth, columns = shape
     most = right.blocks(tile, shape)
@@ -228,9 +243,9 @@ def _launch(tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink
     column_parts = _multiple(column_parts, row_parts, wanted, column_tiles)
     row_parts = _multiple(row_parts, column_parts, wanted, row_tiles)
     column_block = ceiling_divide(column_tiles, column_parts) * tile.columns
-    row_block = ceiling_divide(row_tiles, row_parts) * tile.rows
+    row_block = 1 if tile.rows == 1 else ceiling_divide(row_tiles, row_parts) * tile.rows
     blocks = Blocks(row_block, column_block, most.depth, minimum(most.group, column_block))
-    size = sum(_scratch_sizes(tile, depth, blocks, left, right)) * tile.instruction.dtype.size
+    size = sum(_scratch_sizes(tile, depth, blocks, left, right))
     parts = (*batch, row_parts, column_parts)
     parallel(size_of(parts), size, _multiply_block, tile, shape, parts, blocks, left, right, sink)
 
@@ -241,10 +256,16 @@ def _multiple(parts: Index, others: Index, wanted: Index, most: Index) -> Index:
 
 
 def _scratch_sizes(tile: Tile, depth: Index, blocks: Blocks, left: Left, right: Right) -> list[Index]:
-    """Elements for the left block, the right group and the sums. Each is a multiple of a cache line."""
+    """Bytes for the left block, the right group, the sums and the rows' surplus. Each is a multiple of a cache line."""
     several = depth > blocks.depth
     sums = sums_size(tile, select(several, blocks.rows, 1), select(several, blocks.columns, blocks.group))
-    sizes = (blocks.rows * blocks.depth if left.is_staged(tile) else 0, right.scratch_size(blocks), sums)
+    instruction = tile.instruction
+    sizes = (
+        blocks.rows * blocks.depth * instruction.left_item.size if left.is_staged(tile) else 0,
+        right.scratch_size(blocks) * instruction.right_item.size,
+        sums * instruction.dtype.size,
+        blocks.rows * instruction.dtype.size if instruction.product.crossed else 0,
+    )
     return [round_up(size, 64) for size in sizes]
 
 
@@ -263,24 +284,31 @@ def _multiply_block(
     *batch, row_part, column_part = unravel(task, parts)
     row, rows = share(row_part, parts[-2], all_rows, tile.rows)
     column, columns = share(column_part, parts[-1], all_columns, tile.columns)
-    left_size, right_size, _ = _scratch_sizes(tile, all_depth, blocks, left, right)
-    left_scratch = scratch.cast(tile.instruction.dtype)
-    right_scratch = left_scratch + left_size
+    instruction, sizes = tile.instruction, _scratch_sizes(tile, all_depth, blocks, left, right)
+    types = (instruction.left_item, instruction.right_item, instruction.dtype, instruction.dtype)
+    left_scratch, right_scratch, sums_scratch, surplus = (
+        (scratch + sum(sizes[:part])).cast(dtype) for part, dtype in enumerate(types)
+    )
+    sink = sink.at((*batch, row, column), 2)
+    if instruction.product.crossed:
+        sink = LessSurplus(surplus, sink)
     several = all_depth > blocks.depth
     with loop(0, maximum(all_depth, 1), blocks.depth) as k:
         depth = minimum(all_depth - k, blocks.depth)
         staged = left.stage(tile, (*batch, row, k), rows, depth, left_scratch)
+        if instruction.product.crossed:
+            add_surplus(
+                tile, dynamic(rows), dynamic(depth), Rows(staged.pointer, dynamic(staged.stride)), k > 0, surplus
+            )
         done = index_variable(0)
         with forever():
             start = done.get()
             origin, most = (*batch, k, column + start), minimum(columns - start, blocks.group)
             panels, count, following = right.stage(tile, shape, origin, depth, most, right_scratch)
             stride = round_up(count, tile.panel_width)
-            memory = Strided(right_scratch + right_size + select(several, start * blocks.rows, 0), (dynamic(stride), 1))
+            memory = Strided(sums_scratch + select(several, start * blocks.rows, 0), (dynamic(stride), 1))
             sums = Sums(memory, several, several & (k > 0), negation(several) | (k + blocks.depth >= all_depth))
-            sweep(
-                tile, (rows, depth, count), staged, panels, sums, sink.at((*batch, row, column + start), 2), following
-            )
+            sweep(tile, (rows, depth, count), staged, panels, sums, sink.at((0, start), 2), following)
             done.set(start + count)
             with when(start + count >= columns):
                 leave_loop()

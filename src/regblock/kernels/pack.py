@@ -2,11 +2,13 @@
 
 A K x N matrix becomes ceil(N / width) panels. Each is K rows of `width` adjacent elements, padded with zeros, so
 element (k, n) is at `(n // width * K + k) * width + n % width`. A left operand is packed as its transpose.
+Where an instruction takes a group of K at once, the elements here are its items: whole groups.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from regblock.dtypes import DType
 from regblock.kernels.operands import Strided, offset_of
 from regblock.kernels.partition import positions, share, size_of, task_count
 from regblock.lang import (
@@ -101,6 +103,14 @@ def pack_left(tile: Tile, rows: Index, depth: Index, source: Strided, destinatio
     pack(lanes, tile.rows // lanes.static_count, *_shareable(depth, rows, source.transposed), destination)
 
 
+@shared_kernel
+def widen_panels(tile: Tile, depth: Index, panels: Index, stored: Panels, destination: Pointer) -> None:
+    """Panels that are stored narrower than they are multiplied, made ready for many rows."""
+    with loop(0, panels) as panel, loop(0, depth) as k:
+        row = destination + (panel * depth + k) * tile.panel_width
+        tile.instruction.widen(stored.at(k, panel).pointer, row, tile.vectors)
+
+
 def _shareable(depth: Index, columns: Index, source: Strided) -> tuple[Index, Index, Strided]:
     """Only unit strides are worth specialising on."""
     strides = tuple(stride if isinstance(stride, int) and stride == 1 else dynamic(stride) for stride in source.strides)
@@ -110,6 +120,8 @@ def _shareable(depth: Index, columns: Index, source: Strided) -> tuple[Index, In
 @kernel
 def pack_matrices(tile: Tile, shape: tuple[Index, ...], source: Strided, destination: Pointer) -> None:
     """Pack a stack of right operands, one after another."""
+    if source.pointer.dtype is destination.dtype and destination.dtype.arithmetic is not destination.dtype:
+        source, destination = Strided(source.pointer.cast(DType.uint16), source.strides), destination.cast(DType.uint16)
     panels = (*shape[:-2], ceiling_divide(shape[-1], tile.panel_width))
     tasks = task_count(size_of(shape), size_of(panels))
     parallel(tasks, 0, _pack_some_panels, tasks, tile, shape, panels, source, destination)

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from regblock.dtypes import DType
+from regblock.dtypes import DType, Product
 from regblock.lang.ir import Lanes
 
 if TYPE_CHECKING:
     from regblock.lang.tiles import Tile
+    from regblock.lang.values import Value
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,11 @@ class Machine(ABC):
     @abstractmethod
     def row_tile(self, dtype: DType) -> "Tile":
         """The tile for products of one row. It reads the same panels as `tile`, several at a time."""
+
+    def narrow_tiles(self) -> "dict[Product, tuple[Tile, Tile]]":
+        """The tile and the one-row tile of each product of narrow types, best first."""
+        return {}
+
+    def widen_float16(self, bits: "Value") -> "Value | None":
+        """The float32 value of a uint16 that holds a float16, if an instruction gives it."""
+        return None

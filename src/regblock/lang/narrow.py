@@ -1,6 +1,7 @@
 """16-bit floats. They exist only in memory: a load widens to float32, and a store rounds to nearest even."""
 
 from regblock.dtypes import DType
+from regblock.lang.ir import TRACE
 from regblock.lang.operations import absolute, convert, is_nan, minimum, reinterpret, select
 from regblock.lang.values import Value
 
@@ -9,7 +10,11 @@ _EXPONENT_SHIFT = (127 - 15) << 23  # between the two types' biases, in float32'
 
 def widen(bits: Value, dtype: DType) -> Value:
     """The float32 value of `bits`, a uint16 that holds a `dtype`."""
+    if dtype is DType.float16 and (converted := TRACE.get().machine.widen_float16(bits)) is not None:
+        return converted
     wide = convert(bits, DType.uint32)
+    if dtype is DType.bfloat16:
+        return reinterpret(wide << 16, DType.float32)
     magnitude = wide & 0x7FFF
     normal = (magnitude << 13) + _EXPONENT_SHIFT
     normal = select(magnitude >= 0x7C00, normal + _EXPONENT_SHIFT, normal)
@@ -20,6 +25,10 @@ def widen(bits: Value, dtype: DType) -> Value:
 
 def narrow(value: Value, dtype: DType) -> Value:
     """The uint16 that holds `value` as a `dtype`."""
+    if dtype is DType.bfloat16:
+        wide = reinterpret(value, DType.uint32)
+        nearest = select(is_nan(value), wide | 0x400000, wide + 0x7FFF + ((wide >> 16) & 1))
+        return convert(nearest >> 16, DType.uint16)
     size = absolute(value)
     magnitude = reinterpret(size, DType.uint32)
     normal = minimum((magnitude - _EXPONENT_SHIFT + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from regblock.dtypes import DType
+from regblock.dtypes import DType, Product
 from regblock.lang.control import Variable, lane_count, whole
 from regblock.lang.ir import Lanes, Span
 from regblock.lang.memory import Pointer
@@ -15,7 +15,10 @@ from regblock.trees import Static
 
 @dataclass(frozen=True)
 class TileInstruction(Static):
-    """A multiply-accumulate of a (`rows` x 1) by a (1 x lanes) operand into an accumulator that only it can read.
+    """A multiply-accumulate of (`rows` x 1) by (1 x lanes) items into sums of `dtype` that only it can read.
+
+    An item is an element, or a group of neighbours along K in one word. Kernels count K in items, so every product
+    has the same panels and loops.
 
     This class is the plain one, a scalar times a vector; a target overrides what its matrix unit does differently.
     The loaders are generators, so that each operand is loaded just before its first use.
@@ -26,6 +29,29 @@ class TileInstruction(Static):
 
     rows: ClassVar[int] = 1
     left_rows: ClassVar[int] = 1  # rows that one load of the left operand covers; above 1, that operand is packed
+
+    @property
+    def product(self) -> Product:
+        return Product(self.dtype, self.dtype, self.dtype)
+
+    @property
+    def left_item(self) -> DType:
+        return self.product.item(self.product.left)
+
+    @property
+    def right_item(self) -> DType:
+        """What whole tiles read. Panels that are stored in another type go through `widen` first."""
+        return self.product.item(self.product.right)
+
+    def widen(self, stored: Pointer, row: Pointer, vectors: int) -> None:
+        """One row of a panel."""
+        for vector in range(vectors):
+            columns = whole(self.lanes) + vector * lane_count(self.lanes)
+            row[columns] = stored[columns]
+
+    def surplus(self, row: Pointer, depth: Index) -> Value:
+        """What a crossed product adds to every sum of a left row."""
+        raise NotImplementedError
 
     def accumulator(self) -> Variable[Value]:
         """A new accumulator that holds zeros."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from regblock.dtypes import DType
@@ -37,6 +38,14 @@ _OPERATIONS: dict[str, Callable[..., Index]] = {
     "floor_divide": lambda a, b: support_value("floor_divide", DType.int64, a, b),
     "broadcast": lambda *members: functools.reduce(lambda a, b: select(equal(a, 1), b, a), members),
 }
+
+
+@dataclass(frozen=True)
+class Retyped:
+    """Memory that a kernel reads as `dtype`. The offset and strides count elements of that type."""
+
+    stored: Stored
+    dtype: DType
 
 
 class Binder:
@@ -78,6 +87,12 @@ class Binder:
         assert isinstance(operand, Strided)
         return operand
 
+    def retyped(self, memory: Retyped) -> Strided:
+        stored = memory.stored
+        assert stored.buffer is not None
+        pointer = self.pointer(stored.buffer).cast(memory.dtype) + self.extent(stored.offset)
+        return Strided(pointer, tuple(map(self.extent, stored.strides)))
+
     def formula(self, lazy: Lazy) -> Formula:
         return Formula(lazy.program, tuple(map(self.operand, lazy.operands)))
 
@@ -89,6 +104,7 @@ class Binder:
             Polynomial: self.extent,
             Buffer: self.pointer,
             Stored: self.operand,
+            Retyped: self.retyped,
             Lazy: self.formula,
             Output: self.epilogue,
         }

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from regblock.dtypes import DType
 from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
 from regblock.kernels.gemm import Matrix, Packed, Unpacked, gemm
 from regblock.kernels.pack import pack_matrices
+from regblock.lang import Tile
+from regblock.lower.binding import Retyped
 from regblock.lower.fusion import Lazy, Output
 from regblock.lower.lowering import Lowering, lowers
 from regblock.lower.plan import Stored, standing_for
@@ -15,23 +18,50 @@ from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Shape
 
 
+def is_in_panels(tensor: Tensor) -> bool:
+    return isinstance(layout_of(tensor), PanelLayout)
+
+
+def _element(tensor: Tensor) -> DType:
+    layout = layout_of(tensor)
+    return layout.holds if isinstance(layout, PanelLayout) and layout.holds else tensor.dtype
+
+
+def tiles_for(lowering: Lowering, right: Tensor) -> tuple[Tile, Tile]:
+    """The tile and the one-row tile that multiply by this operand."""
+    layout, dtype = layout_of(right), _element(right).arithmetic
+    if isinstance(layout, PanelLayout) and layout.product:
+        return lowering.machine.narrow_tiles()[layout.product]
+    return lowering.machine.tile(dtype), lowering.machine.row_tile(dtype)
+
+
 def panel_shape(lowering: Lowering, tensor: Tensor) -> Shape:
     """(*batch, panels, K, panel width): how a tensor in `PanelLayout` lies in memory."""
     *batch, depth, columns = tensor.shape
-    tile = lowering.machine.tile(tensor.dtype)
+    tile, _ = tiles_for(lowering, tensor)
     width = tile.vectors * lowering.lane_count(tile.instruction.lanes)
     return *batch, extents.ceiling_divide(columns, width), depth, width
 
 
-@lowers(Convert, when=lambda tensor: layout_of(tensor) == PanelLayout())
+def right_operand(lowering: Lowering, right: Tensor) -> Any:
+    """What `gemm` takes for a tensor, in panels or not."""
+    columns = lowering.strided(right)
+    if not is_in_panels(right):
+        return standing_for(Unpacked, columns)
+    steps = strides.contiguous(panel_shape(lowering, right))[:-3]
+    panels = Retyped(Stored(columns.buffer, 0, right.shape[:-2], steps), _element(right))
+    return standing_for(Packed, panels, panels.dtype is not tiles_for(lowering, right)[0].instruction.right_item)
+
+
+@lowers(Convert, when=is_in_panels)
 def _pack(lowering: Lowering, tensor: Tensor, operation: Convert) -> Lazy:
     source, result = lowering.strided(tensor.inputs[0]), lowering.allocate(panel_shape(lowering, tensor), tensor.dtype)
-    tile = lowering.machine.tile(tensor.dtype)
+    tile, _ = tiles_for(lowering, tensor)
     lowering.step((tensor.origin,), pack_matrices, tile, tensor.shape, source, result.buffer, term="prepare_inputs")
     return Lazy.of(result)
 
 
-@lowers(Interpret, when=lambda tensor: layout_of(tensor) == PanelLayout())
+@lowers(Interpret, when=is_in_panels)
 def _interpret(lowering: Lowering, tensor: Tensor, operation: Interpret) -> Lazy:
     memory = lowering.contiguous(tensor.inputs[0])
     for found, needed in zip(memory.shape, panel_shape(lowering, tensor), strict=True):
@@ -43,15 +73,9 @@ def _interpret(lowering: Lowering, tensor: Tensor, operation: Interpret) -> Lazy
 @lowers(Contract)
 def _contract(lowering: Lowering, tensor: Tensor, operation: Contract) -> Lazy:
     left, right = tensor.inputs
-    tiles = lowering.machine.tile(tensor.dtype), lowering.machine.row_tile(tensor.dtype)
-    rows, columns = standing_for(Matrix, lowering.strided(left)), lowering.strided(right)
-    if layout_of(right) == PanelLayout():
-        steps = strides.contiguous(panel_shape(lowering, right))[:-3]
-        panels = standing_for(Packed, Stored(columns.buffer, 0, right.shape[:-2], steps))
-    else:
-        panels = standing_for(Unpacked, columns)
+    rows, panels = standing_for(Matrix, lowering.strided(left)), right_operand(lowering, right)
 
     def call(output: Output) -> tuple[Any, ...]:
-        return gemm, *tiles, (*left.shape, right.shape[-1]), rows, panels, output
+        return gemm, *tiles_for(lowering, right), (*left.shape, right.shape[-1]), rows, panels, output
 
     return lowering.defer(tensor, tensor.shape, call)
