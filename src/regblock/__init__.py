@@ -1,5 +1,6 @@
 """A CPU inference compiler: ONNX models and matrix products, on generated register-blocked kernels."""
 
+from regblock.diagnosis.probing import probe
 from regblock.errors import (
     Error,
     InputError,
@@ -49,6 +50,7 @@ __all__ = [
     "get_device",
     "matmul",
     "pack",
+    "probe",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_num_threads",

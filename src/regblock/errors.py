@@ -25,5 +25,9 @@ class ToolchainError(Error):
     """The compiler, the linker or the emulator failed."""
 
 
+class CrashError(ToolchainError):
+    """Generated code faulted, in a process of its own."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A request needed more memory than the process could get."""

@@ -79,7 +79,11 @@ class Executable:
             if variant not in self._programs:
                 identity = (self.source.identity, variant)
                 try:
-                    self._programs[variant] = load_program(identity, self.device, self.threads, compile_variant)
+                    self._programs[variant] = (
+                        self.source.built.load(variant, self.device, self.threads)
+                        if self.source.built
+                        else load_program(identity, self.device, self.threads, compile_variant)
+                    )
                 except NeedsValues as need:
                     self._specialised |= need.names
                     return None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from regblock.diagnosis.first_use import verified
 from regblock.dtypes import Array, DType
 from regblock.errors import InputError
 from regblock.runtime.device import choose_device
@@ -23,7 +24,7 @@ _TYPES = ("float32", "float64")
 @functools.cache
 def _program(graph: str, dtype: str, *options: Any) -> Program:
     """For one of the functions of compiler/products.py. The target is fixed when each is first used."""
-    device = choose_device()
+    device = verified(choose_device())
 
     def compile_product() -> Compiled:
         from regblock.compiler import graphs, products

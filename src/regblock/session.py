@@ -11,12 +11,13 @@ from regblock.dtypes import Array
 from regblock.errors import Error, InputError
 from regblock.executable import Executable
 from regblock.feeds import checked_feed
+from regblock.opening import open_model
 from regblock.options import RunOptions, SessionOptions
 from regblock.providers import CPU, Providers, check_providers
-from regblock.runtime.device import choose_device
 from regblock.runtime.native import checked_threads
 from regblock.runtime.program import Status
-from regblock.source import Argument, Source
+from regblock.source import Argument
+from regblock.travel import Parcel
 from regblock.values import IOBinding, OrtValue, type_name
 
 
@@ -60,11 +61,19 @@ class InferenceSession:
         if not isinstance(options, SessionOptions):
             raise InputError(f"sess_options must be regblock's SessionOptions, not {type(options)}")
         check_providers(providers)
-        device, threads = choose_device(options.target), checked_threads(options.intra_op_num_threads)
-        self._source = Source(path_or_bytes)
+        self._options_used, threads = copy.copy(options), checked_threads(options.intra_op_num_threads)
+        self._source, device = open_model(path_or_bytes, options)
         self._executable = Executable(self._source, device, threads)
         self._positions = {output.name: position for position, output in enumerate(self._source.outputs)}
         self._usual = self._executable.usual
+
+    def __getstate__(self) -> tuple[Parcel, SessionOptions]:
+        """The model travels, and not its code: the target is chosen again where the session lands."""
+        return Parcel.of(self._source), self._options_used
+
+    def __setstate__(self, state: tuple[Parcel, SessionOptions]) -> None:
+        model, self._files = state[0].unpacked()
+        InferenceSession.__init__(self, model, state[1])
 
     def get_inputs(self) -> list[NodeArg]:
         return _described(self._source.inputs)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from regblock.errors import InputError, ModelError
 from regblock.external import external_file
+from regblock.runtime.built import BuiltFolder
 from regblock.runtime.store import compiler_identity
 from regblock.toolchain import cache
 
@@ -44,7 +45,7 @@ def _download(name: str) -> Path:
 
 
 class Source:
-    """A model named by a path or an hf: name, or given as bytes. `onnx` is imported only if the cache falls short."""
+    """A model's path, hf: name or bytes, or a built folder. `onnx` is imported only if the cache falls short."""
 
     def __init__(self, model: str | os.PathLike[str] | bytes) -> None:
         if not isinstance(model, str | os.PathLike | bytes):
@@ -54,19 +55,25 @@ class Source:
         self.content = (
             model if isinstance(model, bytes) else _download(self.name) if is_remote else Path(model).absolute()
         )
-        digest = self._digest(self.content)
-        name = cache.key(compiler_identity(), digest)
-        interface: dict[str, Any] | None = cache.read_record("interfaces", name)
-        if interface is None:
-            cache.write_record("interfaces", name, interface := self.model.interface())
+        path = self.content if isinstance(self.content, Path) else None
+        self.built = BuiltFolder(path) if path and os.path.isdir(path) else None
+        digest = str(self.built.manifest["crc32"]) if self.built else self._digest(self.content)
+        interface = self.built.interface if self.built else self._interface(digest)
+        self.external: list[str] = interface["external"]
         self.inputs, self.overridable, self.outputs = (
             [Argument(**each) for each in interface[kind]] for kind in ("inputs", "overridable", "outputs")
         )
         self.metadata: dict[str, Any] = interface["metadata"]
-        for location in interface["external"] if is_remote else ():
+        for location in self.external if is_remote else ():
             _download(f"{self.name.rpartition('/')[0]}/{location}")
-        path = self.content if isinstance(self.content, Path) else None
-        self.identity = (digest, *(self._digest(external_file(path, location)) for location in interface["external"]))
+        self.identity = (digest, *(self._digest(external_file(path, location)) for location in self.external))
+
+    def _interface(self, digest: str) -> dict[str, Any]:
+        name = cache.key(compiler_identity(), digest)
+        interface: dict[str, Any] | None = cache.read_record("interfaces", name)
+        if interface is None:
+            cache.write_record("interfaces", name, interface := self.model.interface())
+        return interface
 
     def _digest(self, content: Path | bytes) -> str:
         if isinstance(content, bytes):
@@ -78,6 +85,8 @@ class Source:
 
     @cached_property
     def model(self) -> Model:
+        if self.built:
+            raise ModelError(f"{self.name} is a built folder, which holds code but no graph; give the .onnx file")
         from regblock.frontend.loading import Model
 
         return Model.read(self.content)

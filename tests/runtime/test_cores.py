@@ -1,8 +1,15 @@
+import ctypes
 import os
 
 import pytest
 
 from regblock.runtime import cores
+from regblock.runtime.native import run_time
+
+
+def usable_cores(root):
+    cpus = (ctypes.c_uint64 * 64)(sum(1 << cpu for cpu in os.sched_getaffinity(0)))
+    return run_time().regblock_usable_cores(bytes(root), cpus)
 
 
 @pytest.fixture
@@ -13,30 +20,29 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
 
-    for name, place in (("_CPUS", "cpus"), ("_CGROUPS", "groups"), ("_OWN_GROUPS", "own")):
-        monkeypatch.setattr(cores, name, tmp_path / place)
+    monkeypatch.setattr(cores, "_CPUS", tmp_path / "sys/devices/system/cpu")
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(7)))
     for cpu in range(8):
-        write(f"cpus/cpu{cpu}/topology/thread_siblings_list", f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}")
+        write(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list", f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}")
     return write
 
 
-def test_physical_cores_come_first(machine, monkeypatch):
-    assert (cores.usable_cores(), cores.placement()) == (4, [0, 2, 4, 6, 1, 3, 5])
+def test_physical_cores_come_first(tmp_path, machine, monkeypatch):
+    assert (usable_cores(tmp_path), cores.placement()) == (4, [0, 2, 4, 6, 1, 3, 5])
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {2, 3})
-    assert cores.usable_cores() == 1
+    assert usable_cores(tmp_path) == 1
 
 
-def test_a_version_2_quota_of_an_enclosing_group(machine):
-    machine("own", "0::/pod/container")
-    machine("groups/pod/container/cpu.max", "max 100000")
-    machine("groups/pod/cpu.max", "150000 100000")
-    assert cores.usable_cores() == 2
+def test_a_version_2_quota_of_an_enclosing_group(tmp_path, machine):
+    machine("proc/self/cgroup", "0::/pod/container")
+    machine("sys/fs/cgroup/pod/container/cpu.max", "max 100000")
+    machine("sys/fs/cgroup/pod/cpu.max", "150000 100000")
+    assert usable_cores(tmp_path) == 2
 
 
-def test_a_version_1_quota_seen_from_inside_a_container(machine):
-    machine("own", "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc")
-    machine("groups/cpu,cpuacct/cpu.cfs_period_us", 100000)
+def test_a_version_1_quota_seen_from_inside_a_container(tmp_path, machine):
+    machine("proc/self/cgroup", "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc")
+    machine("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", 100000)
     for quota, expected in ((-1, 4), (50000, 1), (300000, 3)):
-        machine("groups/cpu,cpuacct/cpu.cfs_quota_us", quota)
-        assert cores.usable_cores() == expected
+        machine("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", quota)
+        assert usable_cores(tmp_path) == expected

@@ -1,14 +1,11 @@
-"""The cores that this process may use, and their caches."""
+"""The cores that this process may use, and their caches. c/cores.c says how many threads they repay."""
 
-import math
 import os
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def _text(path: Path) -> str | None:
@@ -25,28 +22,9 @@ def _cores() -> list[list[int]]:
     return list(cores.values())
 
 
-def usable_cores() -> int:
-    """The physical cores in the affinity mask, but no more than a container's CPU quota pays for."""
-    return min([len(_cores()), *_quotas()])
-
-
 def placement() -> list[int]:
     """The CPUs in the order that threads should take them: one of every core before a second of any."""
     return [cpu for turn in zip_longest(*_cores()) for cpu in turn if cpu is not None]
-
-
-def _quotas() -> list[int]:
-    """The quota of each control group, version 1 or 2, that the process is in or under."""
-    quotas = []
-    for line in (_text(_OWN_GROUPS) or "").splitlines():
-        _, controllers, name = line.split(":", 2)
-        own = Path(name.lstrip("/"))
-        for group in (_CGROUPS / controllers / each for each in (own, *own.parents)):
-            older = f"{_text(group / 'cpu.cfs_quota_us')} {_text(group / 'cpu.cfs_period_us')}"
-            quota, period = (_text(group / "cpu.max") or older).split()
-            if quota.isdigit() and period.isdigit():
-                quotas.append(math.ceil(int(quota) / int(period)))
-    return quotas
 
 
 def cache_sizes() -> tuple[int, int] | None:

@@ -1,9 +1,11 @@
 """What a CPU lets a process use. The rules are in c/cpu.c, which built libraries hold too."""
 
 import ctypes
+import functools
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from regblock.errors import ToolchainError
 from regblock.runtime import support
@@ -43,14 +45,15 @@ class Report(ctypes.Structure):
         )
 
 
-def detect() -> Cpu:
-    """For the CPUs that this process may run on now."""
+def detect(library: Path | None = None) -> Cpu:
+    """For the CPUs that this process may run on now. `library` is a built folder's support library."""
     report = Report()
-    run_time().regblock_detect_cpu(ctypes.byref(report))
+    run_time(library).regblock_detect_cpu(ctypes.byref(report))
     return report.read()
 
 
-def detect_emulated(architecture: Architecture, launcher: Sequence[str]) -> Cpu:
+@functools.cache
+def detect_emulated(architecture: Architecture, launcher: tuple[str, ...]) -> Cpu:
     done = subprocess.run([*launcher, support.prober(architecture)], capture_output=True)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip()

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from regblock.dtypes import Array
 from regblock.errors import TargetError
 from regblock.runtime.cores import cache_sizes
-from regblock.runtime.cpu import detect
+from regblock.runtime.cpu import Cpu, detect, detect_emulated
 from regblock.runtime.native import NativeProgram
 from regblock.runtime.program import EntryPoint, Program
-from regblock.targets.registry import LISTINGS, Choice, Listing, parse_target
+from regblock.targets.records import record_for_core
+from regblock.targets.registry import LISTINGS, Choice, parse_target
 from regblock.toolchain import emulator
 from regblock.toolchain.architectures import ARCHITECTURES, Architecture, host
 
@@ -43,20 +44,38 @@ class Device:
         return ServedProgram(entry, weights, threads, self.architecture, self.launcher, self.guard_pages)
 
 
-def _missing(target: Listing | Choice) -> list[str]:
-    return detect().lacks(target.needs)
+def usable_targets(architecture: Architecture, cpu: Cpu) -> list[Choice]:
+    """Weakest first, each with the optional extensions that the CPU allows."""
+    listed = (each for each in LISTINGS if each.architecture in (None, architecture.name) and not cpu.lacks(each.needs))
+    return [Choice(each).extended(cpu.extensions.__contains__) for each in listed]
+
+
+def requested_target(name: str | None) -> Choice | None:
+    """Without a name, REGBLOCK_TARGET decides. None is "native": the best that can run here."""
+    for given in (name, os.environ.get("REGBLOCK_TARGET")):
+        if given and given.strip().lower() != "native":
+            return parse_target(given)
+    return None
+
+
+def place_of(choice: Choice | None) -> tuple[Architecture, tuple[str, ...] | None, Cpu]:
+    """Where a target runs: the architecture, the emulator's command if that is not the host's, and the CPU."""
+    architecture = ARCHITECTURES[(choice and choice.listing.architecture) or host().name]
+    if architecture == host():
+        return architecture, None, detect()
+    launcher = tuple(emulator.command(architecture))
+    return architecture, launcher, detect_emulated(architecture, launcher)
 
 
 def choose_device(name: str | None = None) -> Device:
-    """For a target's name. Without one, REGBLOCK_TARGET decides, and then "native": the best that can run here."""
-    name = os.environ.get("REGBLOCK_TARGET") or "native" if name in (None, "native") else name
-    if name == "native":
-        name = [each.name for each in LISTINGS if each.architecture in (None, host().name) and not _missing(each)][-1]
-    choice = parse_target(str(name))
-    target = choice.listing
-    if target.architecture not in (None, host().name):
-        architecture = ARCHITECTURES[str(target.architecture)]
-        return Device(str(choice), architecture, launcher=tuple(emulator.command(architecture)))
-    if missing := _missing(choice):
-        raise TargetError(f"target {name} needs {', '.join(missing)}, which this process can't use")
-    return Device(str(choice), host(), cache_sizes())
+    """For a target's name, as `requested_target` reads it. The core's IDs select the CPU record."""
+    choice = requested_target(name)
+    architecture, launcher, cpu = place_of(choice)
+    choice = choice or usable_targets(architecture, cpu)[-1]
+    if missing := cpu.lacks(choice.needs):
+        user = "this process" if launcher is None else "the emulated CPU"
+        raise TargetError(
+            "; ".join([f"target {choice} needs {', '.join(missing)}, which {user} can't use", *cpu.notes])
+        )
+    caches = cache_sizes() if launcher is None else None
+    return Device(str(choice), architecture, caches, launcher, cpu=record_for_core(str(choice), cpu.core or "").name)

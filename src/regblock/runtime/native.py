@@ -5,6 +5,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,31 @@ import numpy as np
 from regblock.dtypes import Array
 from regblock.errors import InputError
 from regblock.runtime import support
-from regblock.runtime.cores import placement, usable_cores
+from regblock.runtime.cores import placement
 from regblock.runtime.program import EntryPoint, Program
 
 MOST_THREADS = 1024  # as in c/runtime.h
 _LOADING = threading.Lock()
+_LOADED: dict[bytes, ctypes.PyDLL] = {}  # by content
+_default_threads = 0
 
 
 @functools.cache
-def _load() -> ctypes.PyDLL:
-    library = ctypes.PyDLL(str(support.python_library()))
-    table = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-    library.regblock_python_start(ctypes.py_object(table), ctypes.c_int64(object.__basicsize__))
-    library.regblock_python_set_threads(ctypes.c_int64(min(usable_cores(), MOST_THREADS)))
-    library.regblock_python_bind.restype = ctypes.py_object
-    return library
+def _load(path: Path | None) -> ctypes.PyDLL:
+    path = path or support.python_library()
+    if (content := path.read_bytes()) not in _LOADED:
+        library = _LOADED[content] = ctypes.PyDLL(str(path))
+        table = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+        library.regblock_python_start(ctypes.py_object(table), ctypes.c_int64(object.__basicsize__))
+        library.regblock_python_set_threads(ctypes.c_int64(_default_threads))
+        library.regblock_python_bind.restype = ctypes.py_object
+    return _LOADED[content]
 
 
-def run_time() -> ctypes.PyDLL:
-    """The process's one copy of the support library, and so of the thread pool."""
+def run_time(path: Path | None = None) -> ctypes.PyDLL:
+    """The support library, or a built folder's. Those of one release are equal, so they share one thread pool."""
     with _LOADING:
-        return _load()
+        return _load(path)
 
 
 def checked_threads(threads: int) -> int:
@@ -45,8 +50,16 @@ def checked_threads(threads: int) -> int:
 
 def set_num_threads(threads: int) -> None:
     """Set the threads for `matmul`, and for sessions that name no number of their own. 0 is one per usable core."""
-    count = checked_threads(threads) or min(usable_cores(), MOST_THREADS)
-    run_time().regblock_python_set_threads(ctypes.c_int64(count))
+    global _default_threads
+    with _LOADING:
+        _default_threads = checked_threads(threads)
+        for library in _LOADED.values():
+            library.regblock_python_set_threads(ctypes.c_int64(_default_threads))
+
+
+def usable_cores() -> int:
+    """The physical cores in the affinity mask, but no more than a container's CPU quota pays for."""
+    return int(run_time().regblock_usable_cores(b"", None))
 
 
 def pin_threads() -> None:
@@ -72,7 +85,7 @@ class NativeProgram(Program):
         )
         function, signature = library[entry.name], library[f"{entry.name}_signature"]
         owner = ctypes.py_object((tables, weights))
-        self.call, self.call_feed = run_time().regblock_python_bind(  # type: ignore[method-assign]
+        self.call, self.call_feed = run_time(entry.run_time).regblock_python_bind(  # type: ignore[method-assign]
             function, signature, *tables, ctypes.c_int64(threads), owner
         )
 

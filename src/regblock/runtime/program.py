@@ -39,6 +39,7 @@ class EntryPoint:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     messages: Sequence[Sequence[str]]  # (origin, template)
+    run_time: Path | None = None  # the support library that came with it, if it was built
 
 
 class Program(ABC):

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from regblock.dtypes import Array
-from regblock.errors import ToolchainError
+from regblock.errors import CrashError, ToolchainError
 from regblock.runtime import support
-from regblock.runtime.cores import usable_cores
+from regblock.runtime.native import usable_cores
 from regblock.runtime.program import EntryPoint, Port, Program, Status
 from regblock.toolchain.architectures import Architecture
 
@@ -80,7 +80,8 @@ class ServedProgram(Program):
         ending = signal.Signals(-status).name if status < 0 else f"status {status}"
         if self._architecture.loader in said:
             said += f". Set QEMU_LD_PREFIX to a folder that holds {self._architecture.name} glibc"
-        return ToolchainError(f"the {self._architecture.name} process ended with {ending}" + f": {said}" * bool(said))
+        kind = CrashError if ending in ("SIGILL", "SIGSEGV", "SIGBUS", "SIGFPE") else ToolchainError
+        return kind(f"the {self._architecture.name} process ended with {ending}" + f": {said}" * bool(said))
 
     def _send(self, array: Array) -> None:
         assert self._process.stdin is not None

@@ -1,5 +1,6 @@
 """Builds the C support files, on first use."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from regblock.toolchain import clang, linker
@@ -13,8 +14,9 @@ def _objects(architecture: Architecture, *names: str) -> list[Path]:
     return clang.objects([(clang.SUPPORT / name).read_text() for name in names], architecture)
 
 
-def python_library() -> Path:
-    return linker.link(_objects(host(), "python.c", *_COMMON, *_DETECTION), host(), python=True)
+def python_library(architecture: Architecture | None = None) -> Path:
+    architecture = architecture or host()
+    return linker.link(_objects(architecture, "python.c", "cores.c", *_COMMON, *_DETECTION), architecture, python=True)
 
 
 def server(architecture: Architecture) -> Path:
@@ -23,3 +25,14 @@ def server(architecture: Architecture) -> Path:
 
 def prober(architecture: Architecture) -> Path:
     return linker.link(_objects(architecture, "probe.c", "start.c", *_DETECTION), architecture, executable=True)
+
+
+def built_library(architecture: Architecture, objects: Sequence[Path], soname: str) -> Path:
+    """A model's `objects`, with the C interface, the dispatch and the run time."""
+    own = _objects(architecture, "built/model.c", "built/files.c", "cores.c", *_COMMON, *_DETECTION)
+    return linker.link([*own, *objects], architecture, soname=soname)
+
+
+def built_runner(architecture: Architecture, objects: Sequence[Path]) -> Path:
+    own = _objects(architecture, "built/run.c", "built/npy.c", "built/files.c", "start.c")
+    return linker.link([*own, *objects], architecture, executable=True)

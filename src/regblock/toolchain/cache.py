@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 # A file changed this recently could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2
 
 
 def folder() -> Path:
+    import platformdirs  # a built folder is loaded with only NumPy
+
     return Path(os.environ.get("REGBLOCK_CACHE") or platformdirs.user_cache_dir("regblock")).absolute()
 
 

@@ -51,7 +51,7 @@ def _zig_folder() -> Path:
 def identity() -> str:
     """Changes whenever the same source could compile differently."""
     status = (_zig_folder() / "zig").stat()
-    return cache.key(status.st_size, _FLAGS, *(header.read_text() for header in sorted(SUPPORT.glob("*.h"))))
+    return cache.key(status.st_size, _FLAGS, *(header.read_text() for header in sorted(SUPPORT.rglob("*.h"))))
 
 
 def run(tool: str, *arguments: str | Path, source: str = "") -> str:

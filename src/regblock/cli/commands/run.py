@@ -11,10 +11,10 @@ from regblock.cli.console import json_option, print_json, printable
 from regblock.errors import InputError
 from regblock.executable import Executable
 from regblock.feeds import checked_feed
+from regblock.opening import open_model
+from regblock.options import SessionOptions
 from regblock.progress import stage
-from regblock.runtime.device import choose_device
 from regblock.runtime.native import checked_threads
-from regblock.source import Source
 
 
 def _check_destination(output: Path, read: Sequence[str]) -> None:
@@ -42,8 +42,8 @@ def command(
     threads: int,
     as_json: bool,
 ) -> None:
-    """Run MODEL, an .onnx file or hf:OWNER/REPO/PATH, once."""
-    device, source = choose_device(target), Source(model)
+    """Run MODEL, an .onnx file, a built folder or hf:OWNER/REPO/PATH, once."""
+    source, device = open_model(model, SessionOptions(target=target))
     feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
     if output is not None:
         _check_destination(output, [model, *inputs])

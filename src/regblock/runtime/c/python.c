@@ -142,7 +142,7 @@ REGBLOCK_EXPORT void regblock_python_start(Object *numpy_capsule, int64_t object
   numpy = PyCapsule_GetPointer(numpy_capsule, 0), header_size = object_size;
 }
 
-REGBLOCK_EXPORT void regblock_python_set_threads(int64_t threads) { default_threads = threads; }
+REGBLOCK_EXPORT void regblock_python_set_threads(int64_t threads) { default_threads = threads ?: regblock_usable_cores("", 0); }
 
 // Returns the two functions above, for one program.
 REGBLOCK_EXPORT Object *regblock_python_bind(RegblockEntry *entry, const RegblockSignature *signature, void **weights,

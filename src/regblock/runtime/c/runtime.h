@@ -1,6 +1,7 @@
 // The run time's own interfaces. All of it is baseline code.
 #pragma once
 
+#include "cpu.h"
 #include "kernel.h"
 
 // pthread_atfork is not in glibc's shared library on every architecture; this is what it calls.
@@ -12,6 +13,9 @@ void regblock_release(void *block);
 // For tests: from now on each block ends at a page that can't be touched, and starts as all ones, which is NaN.
 void regblock_use_guard_pages(void);
 _Bool regblock_uses_guard_pages(void);
+
+// cores.c. `root` is where /proc and /sys are, and `cpus` the CPUs to count: empty and NULL, except in tests.
+REGBLOCK_EXPORT int64_t regblock_usable_cores(const char *root, const RegblockCpuSet *cpus);
 
 // pool.c
 enum { REGBLOCK_MOST_THREADS = 1024 };

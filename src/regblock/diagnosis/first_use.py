@@ -1,0 +1,84 @@
+"""The fast self-check, which runs once for each target on a machine.
+
+It runs in a process of its own, so that an instruction which the CPU turns out to lack can't kill this one.
+"""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from regblock.dtypes import Array, DType
+from regblock.errors import CrashError, TargetError
+from regblock.runtime.cpu import detect
+from regblock.runtime.device import Device, requested_target, usable_targets
+from regblock.runtime.store import Compiled, compiler_identity, load_program
+from regblock.targets.records import record_for_core
+from regblock.toolchain import cache
+
+TOLERANCE = 1e-4
+_ROWS, _DEPTH, _COLUMNS = 27, 37, 131  # whole tiles and edges, on every target
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest difference, over the largest magnitude. A wrong shape or a NaN is an infinite error."""
+    if actual.shape != expected.shape:
+        return np.inf
+    difference = np.abs(actual.astype(np.float64) - expected).max() / np.abs(expected.astype(np.float64)).max()
+    return float(np.nan_to_num(difference, nan=np.inf, posinf=np.inf))
+
+
+def isolated(device: Device) -> Device:
+    return replace(device, launcher=device.launcher or (), guard_pages=True)
+
+
+def fault(device: Device) -> str | None:
+    """What is wrong with a packed product, an exponential and a sum on this device, if anything is."""
+    a, b = (
+        np.sin(np.arange(count * _DEPTH) ** 2.0, dtype=np.float32).reshape(count, _DEPTH) / 2
+        for count in (_ROWS, _COLUMNS)
+    )
+
+    def compile_check() -> Compiled:
+        from regblock.compiler.graphs import compile_graph
+        from regblock.graph import build
+        from regblock.graph.composites import Softmax
+        from regblock.graph.core import Builder, make
+        from regblock.graph.sources import Input, constant
+
+        with Builder().active() as builder:
+            left = make(Input("a", a.shape, DType.float32))
+            graph = builder.graph([left], [make(Softmax(), build.matmul(left, constant(b.T.copy())))])
+        return compile_graph(graph, device)
+
+    try:
+        (actual,) = load_program("self-check", isolated(device), 1, compile_check).run(a)
+    except CrashError as crash:
+        return str(crash)
+    weights = np.exp(np.einsum("ik,jk", a, b, dtype=np.float64))
+    error = relative_error(actual, weights / weights.sum(-1, keepdims=True))
+    return None if error <= TOLERANCE else f"a result is off by {error:.2g} of its size"
+
+
+def first_fault(device: Device) -> str | None:
+    """`fault`, unless the device has passed before. Only a pass is remembered, so a repaired machine recovers."""
+    name = cache.key(compiler_identity(), device.code_identity, detect())
+    if cache.read_record("checks", name):
+        return None
+    if (problem := fault(device)) is None:
+        cache.write_record("checks", name, True)
+    return problem
+
+
+def verified(device: Device, name: str | None = None) -> Device:
+    """The device, or if it fails the check the next best. `name` chose it; a target asked for by name never changes."""
+    while device.launcher is None and (problem := first_fault(device)):
+        failure = f"target {device.target} failed its self-check on this machine ({problem})"
+        cpu = detect()
+        names = [str(each) for each in usable_targets(device.architecture, cpu)]
+        if requested_target(name) or device.target not in names[1:]:
+            raise TargetError(f"{failure}; `regblock check` gives the details")
+        weaker = names[names.index(device.target) - 1]
+        warnings.warn(f"{failure}, so regblock uses {weaker}; `regblock check` gives the details", RuntimeWarning, 3)
+        device = replace(device, target=weaker, cpu=record_for_core(weaker, cpu.core or "").name)
+    return device

@@ -1,0 +1,48 @@
+"""What this process may use, beside what each target needs."""
+
+from typing import Any
+
+from regblock.diagnosis.first_use import first_fault
+from regblock.runtime.cores import cache_sizes
+from regblock.runtime.device import choose_device, place_of, requested_target, usable_targets
+from regblock.runtime.native import usable_cores
+from regblock.targets.records import record_for_core
+from regblock.targets.registry import LISTINGS, Choice
+
+
+def probe(target: str | None = None) -> dict[str, Any]:
+    """The CPU, the target that a session would use (None if it would be refused), and the reason for each target.
+
+    A `target` of another architecture describes the CPU that the emulator offers. docs/detection.md lists the keys.
+    """
+    requested = requested_target(target)
+    architecture, launcher, cpu = place_of(requested)
+    usable = {each.listing: each for each in usable_targets(architecture, cpu)}
+    chosen, rows = None, []
+    for listing in (each for each in reversed(LISTINGS) if each.architecture in (None, architecture.name)):
+        choice = requested if requested and requested.listing == listing else usable.get(listing, Choice(listing))
+        if missing := cpu.lacks(choice.needs):
+            status, reason = "refused", f"{', '.join(missing)} can't be used"
+        elif chosen or (requested and choice != requested):
+            status, reason = "usable", f"{requested} was asked for" if requested else f"{chosen} is better"
+        elif launcher is None and (problem := first_fault(choose_device(str(choice)))):
+            status, reason = "refused", f"it failed its self-check: {problem}"
+        else:
+            status, reason, chosen = "chosen", "it was asked for" if requested else "the best that can run", str(choice)
+        rows.append(
+            {"name": str(choice), "needs": list(choice.needs), "missing": missing, "status": status, "reason": reason}
+        )
+    caches = cache_sizes() if launcher is None else None
+    return {
+        "architecture": architecture.name,
+        "emulated": launcher is not None,
+        "target": chosen,
+        "extensions": list(cpu.extensions),
+        "core": cpu.core,
+        "cpu": chosen and record_for_core(chosen, cpu.core or "").name,
+        "vector_bits": cpu.vector_bits,
+        "threads": usable_cores(),
+        "caches": caches and list(caches),
+        "targets": rows,
+        "notes": list(cpu.notes),
+    }

@@ -1,0 +1,16 @@
+"""Opens a model, and settles where it will run."""
+
+import os
+
+from regblock.diagnosis.first_use import verified
+from regblock.options import SessionOptions
+from regblock.runtime.device import Device, choose_device
+from regblock.source import Source
+
+
+def open_model(model: str | os.PathLike[str] | bytes, options: SessionOptions) -> tuple[Source, Device]:
+    """A built folder offers only the targets that it holds, and needs no compiler."""
+    source = Source(model)
+    if source.built is not None:
+        return source, source.built.choose_device(options.target)
+    return source, verified(choose_device(options.target), options.target)
