@@ -24,7 +24,13 @@ FLOAT_FUNCTIONS = {
     "floor": (np.floor, 0),
     "round": (np.rint, 0),
     "square_root": (np.sqrt, 0),
+    "asinh": (np.arcsinh, 0),
     "atan": (np.arctan, 0),
+    "sin": (np.sin, 0),
+    "cos": (np.cos, 0),
+    "tan": (np.tan, 0),
+    "expm1": (np.expm1, 0),
+    "log1p": (np.log1p, 0),
 }
 
 
@@ -37,6 +43,19 @@ def test_elementary_functions(device):
         for (name, (exact, absolute)), actual in zip(FLOAT_FUNCTIONS.items(), run(x), strict=True):
             expected = exact(x.astype(float)).astype(np.float32)
             np.testing.assert_allclose(actual, expected, rtol=4 * 2.0**-23, atol=absolute, err_msg=name)
+
+
+@on_every_target
+def test_float_powers(device):
+    run = compiled(device, lambda x, y: build.apply("power", x, y), *[spec(("n",))] * 2)
+    bases = np.array([*SPECIAL, 1, -1, 1.000001, -3, *np.logspace(-44, 38, 60)], np.float32)
+    exponents = np.array([*SPECIAL, 1, -1, 2, 3, -7, 5e7, *np.linspace(-9, 9, 40)], np.float32)
+    x, y = (each.ravel() for each in np.meshgrid(bases, exponents))
+    with np.errstate(all="ignore"):
+        expected = (x.astype(float) ** y).astype(np.float32)
+    np.testing.assert_allclose(run(x, y)[0], expected, rtol=2.0**-23, atol=2e-45)
+    x, y = (each.ravel().astype(np.float32) for each in np.meshgrid(range(-10, 11), range(8)))
+    assert np.array_equal(run(x, y)[0], x.astype(int) ** y.astype(int))
 
 
 def truncated(a, b):

@@ -53,9 +53,12 @@ def _checked_index(index: Array, extent: Array) -> Any:
     return np.where(index < 0, index + extent, index)
 
 
-_LIBRARY: dict[str, Callable[..., Any]] = {"asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
+_VECTORISED: dict[str, Callable[..., Any]] = {
+    name: getattr(np, name) for name in ("sin", "cos", "tan", "expm1", "log1p")
+}
+_VECTORISED |= {"atan": np.arctan}
+_LIBRARY: dict[str, Callable[..., Any]] = {"asin": np.arcsin, "acos": np.arccos, "sinh": np.sinh, "cosh": np.cosh}
 _LIBRARY |= {"asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh}
-_LIBRARY |= {name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "expm1", "log1p")}
 
 FUNCTIONS = {
     "add": Function(NUMBERS, np.add, operator.add),
@@ -74,6 +77,7 @@ FUNCTIONS = {
     "square_root": Function(FLOATS, np.sqrt, cost=8),
     "exp": Function(FLOATS, np.exp, cost=COSTLY),
     "log": Function(FLOATS, np.log, cost=COSTLY),
+    "log_add_exp": Function(FLOATS, np.logaddexp, cost=2 * COSTLY),
     "erf": Function(FLOATS, _erf, cost=COSTLY),
     "tanh": Function(FLOATS, np.tanh, cost=COSTLY),
     "sigmoid": Function(FLOATS, lambda x: 1 / (1 + np.exp(-x)), cost=COSTLY),
@@ -92,6 +96,7 @@ FUNCTIONS = {
     "select": Function(ANY, np.where, extents.select),
     # (index, extent): counts a negative index from the end, and fails the request if it is out of range.
     "checked_index": Function("i", _checked_index, cost=4),
+    **{name: Function(FLOATS, function, cost=2 * COSTLY) for name, function in _VECTORISED.items()},
     **{name: Function(FLOATS, function, cost=4 * COSTLY) for name, function in _LIBRARY.items()},
 }
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from regblock.dtypes import DType
-from regblock.kernels import math
+from regblock.kernels import math, trigonometry
 from regblock.lang import (
     Literal,
     Running,
@@ -32,8 +32,7 @@ from regblock.lang import (
 )
 from regblock.lang.narrow import narrow, widen
 
-LIBRARY_FUNCTIONS = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
-LIBRARY_FUNCTIONS += ("expm1", "log1p")  # type: ignore[assignment]
+LIBRARY_FUNCTIONS = ("asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
 
 
 def _equal(a: Value, b: float | Value) -> Value:
@@ -56,7 +55,7 @@ def _remainder(a: Value, b: Value) -> Value:
 
 def _power(base: Value, exponent: Value) -> Value:
     if base.dtype.is_float:
-        return math.from_library("pow", base, exponent)
+        return math.power(base, exponent)
     result = Variable((base ^ exponent) * Literal(0, base.dtype) + 1)
     square = Variable(base)
     with loop(0, base.dtype.bits) as bit:
@@ -118,6 +117,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "square_root": square_root,
     "exp": math.exp,
     "log": math.log,
+    "expm1": math.expm1,
+    "log1p": math.log1p,
+    "log_add_exp": math.log_add_exp,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "atan": trigonometry.atan,
     "erf": math.erf,
     "tanh": math.tanh,
     "sigmoid": math.sigmoid,

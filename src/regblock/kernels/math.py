@@ -32,13 +32,15 @@ _ERF_BELOW = (1.0, 0.50207406, 0.11410819, 0.014969033, 0.0011625163, 3.8092025e
 _TANH_ABOVE = (1.0, 0.13381024, 0.0034955866, 2.0609055e-05, 1.3354626e-08)
 _TANH_BELOW = (1.0, 0.4671434, 0.025876977, 0.0003285632, 7.7765435e-07)
 _LOG = (2.0, 0.6666682, 0.399748, 0.2992558)
+_LOG2_SERIES = [2 / math.log(2) / (2 * n + 1) for n in range(7)]
+_EXP2_SERIES = [math.log(2) ** n / math.factorial(n) for n in range(10)]
 # Beyond these, the function rounds to 1 or -1.
 _ERF_LIMIT, _TANH_LIMIT = 3.92, 9.0
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # A sum with this has a spacing of 1, so it rounds the other term to an integer and holds it in its low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 
 
 def from_library(name: str, *values: Value) -> Value:
@@ -50,7 +52,7 @@ def from_library(name: str, *values: Value) -> Value:
     return lane_by_lane(scalar, *values)
 
 
-def _float32_form_of(name: str) -> Callable[[Callable[[Value], Value]], Callable[[Value], Value]]:
+def float32_form_of(name: str) -> Callable[[Callable[[Value], Value]], Callable[[Value], Value]]:
     def decorate(approximation: Callable[[Value], Value]) -> Callable[[Value], Value]:
         @functools.wraps(approximation)
         def function(x: Value) -> Value:
@@ -102,7 +104,7 @@ def _two_to_the(power: Value) -> Value:
     return reinterpret((power + 127) << 23, DType.float32)
 
 
-@_float32_form_of("exp")
+@float32_form_of("exp")
 def exp(x: Value) -> Value:
     factor, bits = _reduce_exp(clamp(x, -105.0, 89.0))
     power = (bits << 16) >> 16
@@ -110,20 +112,24 @@ def exp(x: Value) -> Value:
     return factor * _two_to_the(half) * _two_to_the(power - half)
 
 
-@_float32_form_of("exp")
+@float32_form_of("exp")
 def exp_of_nonpositive(x: Value) -> Value:
     """Cheaper than `exp`. Results below 1e-37 become zero, which keeps slow subnormals out of later products."""
     factor, bits = _reduce_exp(x)
     return select(x < -85.0, 0.0, factor * _two_to_the(bits))
 
 
-@_float32_form_of("log")
-def log(x: Value) -> Value:
+def _reduce_log(x: Value) -> tuple[Value, Value]:
+    """A positive `x` as a factor between sqrt(1/2) and sqrt(2), and a power of two."""
     tiny = x < 2.0**-126
     bits = reinterpret(select(tiny, x * 2.0**24, x), DType.int32)
-    power = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
-    mantissa = reinterpret(bits - (power << 23), DType.float32)
-    exponent = convert(select(tiny, power - 24, power), DType.float32)
+    power = (bits - 0x3F3504F3) >> 23
+    return reinterpret(bits - (power << 23), DType.float32), convert(select(tiny, power - 24, power), DType.float32)
+
+
+@float32_form_of("log")
+def log(x: Value) -> Value:
+    mantissa, exponent = _reduce_log(x)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     result = multiply_add(
         exponent, _LN2_HIGH, multiply_add(ratio, polynomial(ratio * ratio, _LOG), exponent * _LN2_LOW)
@@ -132,17 +138,53 @@ def log(x: Value) -> Value:
     return select((x > 0.0) & (x < math.inf), result, special)
 
 
+@float32_form_of("expm1")
+def expm1(x: Value) -> Value:
+    return select(absolute(x) < math.log(2) / 2, x * polynomial(x, _EXP[1:]), exp(x) - 1.0)
+
+
+@float32_form_of("log1p")
+def log1p(x: Value) -> Value:
+    """The second term makes up for the rounding of `1 + x`."""
+    rounded = x + 1.0
+    return log(rounded) + select((rounded > 0.0) & (x < math.inf), (x - (rounded - 1.0)) / rounded, 0.0)
+
+
+def log_add_exp(a: Value, b: Value) -> Value:
+    gap = select(typed(equal(a, b), DType.bool), 0.0, absolute(a - b))  # equal infinities have no difference
+    return select(a < b, b, a) + log1p(exp(-gap))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """float32 is computed to ten digits in float64 lanes, so a result that float32 can hold is exact."""
+    if base.dtype is not DType.float32:
+        return from_library("pow", base, exponent)
+    size = absolute(base)
+    mantissa, scale = _reduce_log(size)
+    scale = select((size > 0.0) & (size < math.inf), scale, select(size < 1.0, -math.inf, size))
+    mantissa, scale, times = (convert(value, DType.float64) for value in (mantissa, scale, exponent))
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    bits = clamp(multiply_add(ratio, polynomial(ratio * ratio, _LOG2_SERIES), scale) * times, -200.0, 200.0)
+    rounded = bits + WIDE_ROUNDER
+    whole = reinterpret((reinterpret(rounded, DType.int64) + 1023) << 52, DType.float64)
+    result = convert(polynomial(bits - (rounded - WIDE_ROUNDER), _EXP2_SERIES) * whole, DType.float32)
+    result = select(typed(equal(size, 1.0), DType.bool) | equal(exponent, 0.0), 1.0, result)
+    is_whole, is_even = (typed(equal(round_to_even(each), each), DType.bool) for each in (exponent, exponent * 0.5))
+    result = select(is_whole & ~is_even, with_sign_of(result, base), result)
+    return select((base < 0.0) & (size < math.inf) & ~is_whole, math.nan, result)
+
+
 def _odd_sigmoid(x: Value, above: Sequence[float], below: Sequence[float], limit: float) -> Value:
     square = x * x
     return clamp(select(square > limit**2, x, x * polynomial(square, above) / polynomial(square, below)), -1.0, 1.0)
 
 
-@_float32_form_of("erf")
+@float32_form_of("erf")
 def erf(x: Value) -> Value:
     return _odd_sigmoid(x, _ERF_ABOVE, _ERF_BELOW, _ERF_LIMIT)
 
 
-@_float32_form_of("tanh")
+@float32_form_of("tanh")
 def tanh(x: Value) -> Value:
     return _odd_sigmoid(x, _TANH_ABOVE, _TANH_BELOW, _TANH_LIMIT)
 

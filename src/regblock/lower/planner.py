@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from regblock.discovery import import_all
 from regblock.dtypes import DType
 from regblock.graph.arithmetic import Map
+from regblock.graph.chance import Draw
 from regblock.graph.core import Graph, Tensor, consumers, in_order
 from regblock.graph.layout import RowMajor, layout_of
 from regblock.graph.movement import Reshape, Take, View
@@ -84,7 +85,7 @@ def _preparable(order: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that need a step of their own, but no input. What fuses into its readers is left to them."""
     fixed: set[Tensor] = set()
     for tensor in order:
-        varies = isinstance(tensor.operation, Input) or leaves(tensor.operation, Polynomial)
+        varies = isinstance(tensor.operation, Input | Draw) or leaves(tensor.operation, Polynomial)
         if not varies and fixed.issuperset(tensor.inputs):
             fixed.add(tensor)
     return {each for each in fixed if each.inputs and not isinstance(each.operation, Map | View | Reshape | Take)}

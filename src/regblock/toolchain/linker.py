@@ -21,6 +21,7 @@ _FUNCTIONS = {
         "2.3.2": "__register_atfork",
         "2.16": "getauxval",
         "2.17": "clock_gettime",
+        "2.25": "getrandom",
         "2 x86_64=2.14": "memcpy",
     },
     "libm.so.6": {

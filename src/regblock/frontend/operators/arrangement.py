@@ -5,6 +5,8 @@ from collections.abc import Callable
 from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.frontend.loading import element_type
+from regblock.frontend.operators.elementwise import modulo
+from regblock.frontend.operators.indexing import along_axis, take
 from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import Integers, extents_of, numbers_of, operator
 from regblock.graph import build
@@ -13,20 +15,15 @@ from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
 
 
-def _wrapped(index: Tensor, period: Extent) -> Tensor:
-    rest = build.apply("remainder", index, period)
-    return build.select(build.less(rest, 0), build.add(rest, period), rest)
-
-
 def _reflected(index: Tensor, size: Extent) -> Tensor:
-    phase = _wrapped(index, 2 * size - 2)
+    phase = modulo(index, 2 * size - 2)
     return build.minimum(phase, build.subtract(2 * size - 2, phase))
 
 
 # For each mode of Pad, the index inside an axis of `size` that stands for one outside it.
 _INSIDE: dict[str, Callable[[Tensor, Extent], Tensor]] = {
     "edge": lambda index, size: build.minimum(build.maximum(index, 0), size - 1),
-    "wrap": _wrapped,
+    "wrap": modulo,
     "reflect": _reflected,
 }
 
@@ -61,14 +58,9 @@ def _extended(
     constraints().require(extents.either(extents.less(0, size), extents.equal(before + after, 0)), "the axis is empty")
 
     def border(start: Extent, count: Extent) -> Tensor:
-        shape = build.with_extent(x.shape, axis, count)
-        return _along(x, axis, build.broadcast_to(inside(build.add(build.iota(shape, axis), start), size), shape))
+        return take(x, inside(build.add(build.iota((count,), 0), start), size), axis)
 
     return build.concat([border(-before, before), x, border(size, after)], axis)
-
-
-def _along(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    return build.gather(x, [index if other == axis else build.iota(x.shape, other) for other in range(x.rank)])
 
 
 @operator("Tile")
@@ -137,4 +129,4 @@ def reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int
     lengths = build.checked_index(lengths, x.shape[time_axis] + 1)
     time = build.iota(x.shape, time_axis)
     mirrored = build.subtract(build.subtract(lengths, 1), time)
-    return _along(x, time_axis, build.select(build.less(time, lengths), mirrored, time))
+    return along_axis(x, time_axis, build.select(build.less(time, lengths), mirrored, time))

@@ -10,7 +10,6 @@ from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.arithmetic import Map
 from regblock.graph.core import Tensor, make
-from regblock.graph.rewrite import number
 from regblock.shapes.polynomial import Extent
 
 _DIRECT = {
@@ -117,12 +116,6 @@ def reciprocal(x: Tensor) -> Tensor:
 
 @operator("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    """A small whole exponent becomes products, and a half a square root."""
-    fixed = number(exponent)
-    if fixed and fixed in ((2, 3, 4, -1, -2, 0.5, -0.5) if base.dtype.is_float else (2, 3, 4)):
-        x = build.broadcast_to(base, build.broadcast_shapes(base.shape, exponent.shape))
-        size = build.apply("square_root", x) if abs(fixed) == 0.5 else reduce(build.multiply, [x] * int(abs(fixed)))
-        return size if fixed > 0 else reciprocal(size)
     working = DType.float64 if base.dtype.is_integer and exponent.dtype.is_float else base.dtype.arithmetic
     return build.cast(build.apply("power", build.cast(base, working), build.cast(exponent, working)), base.dtype)
 

@@ -58,8 +58,7 @@ def split_axis(
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = build.axis_of(axis, x.rank)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    result_shape, fixed = (*before, *indices.shape, *after), known(indices)
+    size, result_shape, fixed = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), known(indices)
     if fixed is not None and fixed.size == 1 and indices.dtype.is_integer:
         return build.reshape(build.index_axis(x, axis, *extents_of(indices)), result_shape)
     if fixed is not None and fixed.dtype.kind == "i" and np.array_equal(fixed.ravel(), np.arange(fixed.size)):
@@ -67,10 +66,21 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
             extents.at_most(fixed.size, size), "index {} is out of range for an axis of {}", fixed.size - 1, size
         )
         return build.reshape(build.slice_axis(x, axis, 0, fixed.size), result_shape)
+    return take(x, build.checked_index(indices, size), axis)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """NumPy's `take`, for int64 indices that are in range."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
     space = (extents.product(before), indices.size, extents.product(after))
-    chosen = build.reshape(build.checked_index(indices, size), (1, indices.size, 1))
-    table = build.reshape(x, (space[0], size, space[2]))
-    return build.reshape(build.gather(table, (build.iota(space, 0), chosen, build.iota(space, 2))), result_shape)
+    position = (build.iota(space, 0), build.reshape(indices, (1, indices.size, 1)), build.iota(space, 2))
+    table = build.reshape(x, (space[0], x.shape[axis], space[2]))
+    return build.reshape(build.gather(table, position), (*before, *indices.shape, *after))
+
+
+def along_axis(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """NumPy's `take_along_axis`, for int64 indices that are in range."""
+    return build.gather(x, [indices if other == axis else build.iota(x.shape, other) for other in range(x.rank)])
 
 
 def element_positions(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
@@ -90,24 +100,22 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return build.gather(x, element_positions(x, indices, axis))
 
 
-def slice_positions(x: Tensor, indices: Tensor, batch: int = 0) -> list[Tensor]:
-    """The positions in `x` of the slices that the last axis of `indices` names, after `batch` shared axes."""
+def named_positions(x: Tensor, indices: Tensor, batch: int = 0) -> list[Tensor]:
+    """The positions in the leading axes of `x` that the last axis of `indices` names, after `batch` shared axes."""
     depth = indices.shape[-1]
     if not isinstance(depth, int) or batch + depth > x.rank or not 0 <= batch < indices.rank:
         raise ModelError(f"indices of shape {list(indices.shape)} don't fit data of shape {list(x.shape)}")
     indices = build.conform(indices, (*x.shape[:batch], *indices.shape[batch:]), "the indices")
-    tail = x.shape[batch + depth :]
-    shape = (*indices.shape[:-1], *tail)
-    named = [
-        build.checked_index(build.index_axis(indices, indices.rank - 1, i), x.shape[batch + i]) for i in range(depth)
-    ]
-    return [
-        *(build.iota(shape, axis) for axis in range(batch)),
-        *(build.reshape(index, index.shape + (1,) * len(tail)) for index in named),
-        *(build.iota(shape, axis) for axis in range(indices.rank - 1, len(shape))),
-    ]
+    named = (build.index_axis(indices, indices.rank - 1, i) for i in range(depth))
+    shared = (build.iota(indices.shape[:-1], axis) for axis in range(batch))
+    return [*shared, *map(build.checked_index, named, x.shape[batch:])]
 
 
 @operator("GatherND")
 def gather_slices(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    return build.gather(x, slice_positions(x, indices, batch_dims))
+    position = named_positions(x, indices, batch_dims)
+    tail = x.shape[len(position) :]
+    shape = (*indices.shape[:-1], *tail)
+    leading = (build.reshape(index, index.shape + (1,) * len(tail)) for index in position)
+    trailing = (build.iota(shape, axis) for axis in range(indices.rank - 1, len(shape)))
+    return build.broadcast_to(build.gather(x, [*leading, *trailing]), shape)

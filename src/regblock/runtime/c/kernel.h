@@ -53,6 +53,7 @@ struct RegblockRequest {
   int64_t *extents;
   RegblockSlot *slots;
   int64_t threads;
+  uint64_t *draws;  // shared by a program's requests
   RegblockOutcome outcome;
   void (*grow_slot)(RegblockRequest *, RegblockSlot *, int64_t bytes);
   void (*allocate_output)(RegblockRequest *, int64_t index, int64_t bytes);
@@ -79,6 +80,17 @@ REGBLOCK_INLINE int64_t regblock_saturating_multiply(RegblockRequest *request, i
 REGBLOCK_INLINE int64_t regblock_floor_divide(RegblockRequest *request, int64_t a, int64_t b) {
   if (b == 0 || b == -1) return a * b;  // both can trap
   return a / b - (a % b != 0 && (a ^ b) < 0);
+}
+
+REGBLOCK_INLINE uint64_t regblock_count_draw(RegblockRequest *request) {
+  return __atomic_fetch_add(request->draws, 1, __ATOMIC_RELAXED);
+}
+
+// If a sandbox forbids the call, the count still makes each draw new.
+static inline uint64_t regblock_entropy(RegblockRequest *request) {
+  long getrandom(void *, __SIZE_TYPE__, unsigned);
+  uint64_t bits;
+  return getrandom(&bits, sizeof bits, 0) == sizeof bits ? bits : regblock_count_draw(request);
 }
 
 // Only a request's first failure is kept, from whichever thread.

@@ -10,6 +10,7 @@ struct RegblockProgram {
   RegblockEntry *entry;
   const RegblockSignature *signature;
   void **weights;
+  uint64_t draws;
   RegblockRequest *idle[MOST_IDLE_REQUESTS];
 };
 
@@ -90,7 +91,7 @@ RegblockRequest *regblock_request_begin(RegblockProgram *program, int64_t thread
     free_request(request);
     if (!(request = new_request(program, threads))) return 0;
   }
-  request->threads = threads;
+  request->threads = threads, request->draws = &program->draws;
   request->outcome.status = REGBLOCK_OK;
   for (int64_t index = 0; index < program->signature->outputs; ++index) request->outputs[index] = 0;
   return request;

@@ -1,0 +1,73 @@
+"""TfIdfVectorizer, on integers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from regblock.dtypes import Array, DType
+from regblock.errors import ModelError
+from regblock.frontend.registry import operator
+from regblock.graph import build
+from regblock.graph.core import Tensor
+from regblock.graph.selection import scatter
+from regblock.graph.sources import constant
+from regblock.shapes import extents
+
+
+def _position_in(table: Array, values: Tensor) -> Tensor:
+    """Of each value in a sorted table, or the table's length if it isn't there. This is a binary search, unrolled."""
+    entries, found, remaining = constant(table), build.full(values.shape, 0, DType.int64), len(table)
+    while remaining > 1:
+        probe = build.add(found, remaining // 2)
+        found = build.select(build.less_equal(build.gather(entries, [probe]), values), probe, found)
+        remaining -= remaining // 2
+    return build.select(build.equal(build.gather(entries, [found]), values), found, len(table))
+
+
+def _columns_of(grams: Array, columns: Array, nowhere: int, tokens: Sequence[Tensor]) -> Tensor:
+    """The column of the n-gram that the tokens spell. Prefixes are numbered as they grow, one token at a time."""
+    prefixes, seen = np.zeros(len(grams), np.int64), build.as_tensor(0, DType.int64)
+    for known_tokens, token in zip(grams.T, tokens, strict=True):
+        alphabet, letters = np.unique(known_tokens, return_inverse=True)
+        codes, prefixes = np.unique(prefixes * (len(alphabet) + 1) + letters, return_inverse=True)
+        seen = _position_in(codes, build.add(build.multiply(seen, len(alphabet) + 1), _position_in(alphabet, token)))
+    table = np.full(len(codes) + 1, nowhere)
+    table[prefixes] = columns
+    return build.gather(constant(table), [seen])
+
+
+@operator("TfIdfVectorizer")
+def count_ngrams(
+    x: Tensor,
+    *,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    mode: str,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int],
+    weights: Sequence[float] | None = None,
+) -> Tensor:
+    if min(ngram_indexes) < 0 or x.rank not in (1, 2):
+        raise ModelError("the input must have 1 or 2 axes, and no index may be negative")
+    rows = build.reshape(build.cast(x, DType.int64), (extents.product(x.shape[:-1]), x.shape[-1]))
+    width, columns = max(ngram_indexes) + 1, np.array(ngram_indexes)
+    counts = build.full((rows.shape[0], width + 1), 0, DType.float32)  # the last column counts what isn't in the pool
+    for length, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:], 1):
+        grams = pool.reshape(-1, length)
+        own, columns = np.split(columns, [len(grams)])
+        if len(grams) and min_gram_length <= length <= max_gram_length:
+            for gap in range(1, 2 + max_skip_count * (length > 1)):
+                count = extents.maximum(rows.shape[1] - gap * (length - 1), 0)
+                found = _columns_of(
+                    grams, own, width, [build.slice_axis(rows, 1, gap * i, count) for i in range(length)]
+                )
+                counts = scatter(
+                    counts, [build.iota(found.shape, 0), found], build.full(found.shape, 1, DType.float32), "add"
+                )
+    counts = build.reshape(build.slice_axis(counts, 1, 0, width), (*x.shape[:-1], width))
+    scales = np.ones(width, np.float32)
+    if weights and mode != "TF":
+        scales[ngram_indexes] = weights
+    return build.multiply({"TF": counts, "TFIDF": counts, "IDF": build.minimum(counts, 1)}[mode], constant(scales))

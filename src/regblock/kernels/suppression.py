@@ -1,0 +1,87 @@
+"""Non-maximum suppression."""
+
+from regblock.dtypes import DType
+from regblock.kernels.operands import Formula, Strided
+from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.kernels.sorting import BLOCK, Pairs, sort_pairs
+from regblock.lang import (
+    Index,
+    Literal,
+    Pointer,
+    Running,
+    Value,
+    Variable,
+    index_variable,
+    kernel,
+    leave_loop,
+    loop,
+    machine,
+    maximum,
+    minimum,
+    parallel,
+    select,
+    strips,
+    when,
+)
+
+_FIELDS = 5  # of a box that was kept: its corners and its area
+_KEPT_BLOCK = 128
+
+
+@kernel
+def suppress(
+    shape: tuple[Index, ...], limit: Index, keys: Formula, corners: Strided, threshold: Formula, destination: Strided
+) -> None:
+    """graph/selection.py describes the operands. `shape` is (batch, class, box)."""
+    tasks = task_count(size_of(shape) * 16, size_of(shape[:2]))
+    scratch_bytes = Pairs.bytes_for(shape[2]) + limit * (_FIELDS * DType.float32.size)
+    parallel(tasks, scratch_bytes, _suppress_some, tasks, shape, limit, keys, corners, threshold, destination)
+
+
+def _suppress_some(
+    task: Value,
+    scratch: Pointer,
+    tasks: Index,
+    shape: tuple[Index, ...],
+    limit: Index,
+    keys: Formula,
+    corners: Strided,
+    threshold: Formula,
+    destination: Strided,
+) -> None:
+    pairs, most_overlap = Pairs.inside(scratch, DType.uint32, shape[2]), threshold.evaluate(())
+    kept = Strided((scratch + Pairs.bytes_for(shape[2])).cast(DType.float32), (limit, 1))
+    with positions(shape[:2], *share(task, tasks, size_of(shape[:2]))) as (batch, category):
+        candidates, count, source = index_variable(0), index_variable(0), keys.at((batch, category, 0), 1)
+        with loop(0, shape[2], BLOCK) as start:
+            pairs.admit(candidates, source, start, minimum(shape[2] - start, BLOCK), Literal(2**32 - 1, DType.uint32))
+        sort_pairs(pairs, candidates.get())
+        with loop(0, candidates.get()) as rank:
+            with when(count.get() >= limit):
+                leave_loop()
+            place = pairs.places[rank]
+            box = [corners[batch, place, field] for field in range(4)]
+            box.append((box[2] - box[0]) * (box[3] - box[1]))
+            with when(~_gives_way(box, kept, count.get(), most_overlap)):
+                for field, value in enumerate(box):
+                    kept[field, count.get()] = value
+                destination[batch, category, count.get()] = place
+                count.set(count.get() + 1)
+        with strips(limit - count.get(), machine().lanes(DType.int64)) as i:
+            destination[batch, category, i + count.get()] = -1
+
+
+def _gives_way(box: list[Value], kept: Strided, count: Value, most_overlap: Value) -> Value:
+    lanes, beaten = machine().lanes(DType.float32), Variable[Value](Literal(False, DType.bool))
+    with loop(0, count, _KEPT_BLOCK) as start:
+        worst = Running("maximum", DType.float32, lanes)
+        with strips(minimum(count - start, _KEPT_BLOCK), lanes) as i:
+            other = [kept[field, i + start] for field in range(_FIELDS)]
+            height, width = (minimum(other[a + 2], box[a + 2]) - maximum(other[a], box[a]) for a in (0, 1))
+            shared = height * width
+            overlap = shared / (other[4] + box[4] - shared)
+            worst.include(select((height > 0.0) & (overlap > 0.0), overlap, 0.0))
+        with when(worst.result() > most_overlap):
+            beaten.set(True)
+            leave_loop()
+    return beaten.get()
