@@ -54,6 +54,11 @@ class Lanes(Static, ABC):
     def static_count(self) -> int | None:
         """None if the hardware decides."""
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether `widen_float16` and `narrow_float16` can be spelled, between uint16 bits and float32."""
+        return False
+
     @abstractmethod
     def declarations(self) -> str:
         """C that must precede any use."""

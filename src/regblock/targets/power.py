@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from regblock.dtypes import DType
 from regblock.lang import Pointer, TileInstruction, Value, Variable, lane_count, local, whole
 from regblock.lang.ir import Opaque
 from regblock.lang.operations import intrinsic, intrinsic_statement
-from regblock.targets.fixed import FixedTarget
+from regblock.targets.fixed import FixedLanes, FixedTarget
 
 _PAIR = Opaque("__vector_pair")
 _ACCUMULATOR = Opaque("__vector_quad")
@@ -57,12 +58,40 @@ class OuterProduct(Paired):
         return self._unpack("__builtin_mma_disassemble_acc({0}, &{1})", accumulator, self.rows)
 
 
+@dataclass(frozen=True)
+class Power8Lanes(FixedLanes):
+    has_float_extremes = True
+
+
+@dataclass(frozen=True)
+class Power9Lanes(Power8Lanes):
+    """clang has no `_Float16` here. The instructions keep each float16 in the low half of a 32-bit lane."""
+
+    @property
+    def converts_float16(self) -> bool:
+        return True
+
+    def template(self, operation: str, dtype: DType, source: DType | None) -> str:
+        if operation == "widen_float16":
+            words = "__builtin_bit_cast({type}, __builtin_convertvector({0}, u32x{count}))"
+            return self.by_register(
+                dtype, words, "@ = (RegblockBytes)__builtin_vsx_xvcvhpsp((__vector unsigned short)@)"
+            )
+        if operation == "narrow_float16":
+            step = "@ = (RegblockBytes)__builtin_vsx_xvcvsphp((__vector float)@)"
+            words = self.by_register(DType.uint32, "__builtin_bit_cast(u32x{count}, {0})", step)
+            return f"__builtin_convertvector({words}, {{type}})"
+        return super().template(operation, dtype, source)
+
+
 class Power8(FixedTarget):
     vector_bytes = 16
+    lanes_class: ClassVar[type[FixedLanes]] = Power8Lanes
 
 
 class Power9(Power8):
     base_flags = ("-mcpu=pwr9",)
+    lanes_class = Power9Lanes
 
 
 class Power10(Power9):

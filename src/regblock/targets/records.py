@@ -32,6 +32,7 @@ class Record:
 
 
 _NEON = Record("generic", "neon", 8, 3, 4, 2, (64 * KIB, 1024 * KIB), prefetch=True)
+_SVE = replace(_NEON, target="sve", stream_group=1)
 _RVV = Record("generic", "rvv", 7, 1, 4, 4, (32 * KIB, 256 * KIB), tile_group=4, stream_group=4)
 _Z14 = Record("z14", "z14", 6, 4, 4, 4, (128 * KIB, 4096 * KIB), cores=("z14",))
 
@@ -44,6 +45,10 @@ RECORDS = (
     # Arm's identifier is MIDR_EL1's implementer and part number.
     _NEON,
     replace(_NEON, name="neoverse-n1", cores=("0x41:0xd0c",)),
+    replace(_NEON, name="neoverse-n2", cores=("0x41:0xd49",)),
+    replace(_NEON, name="neoverse-v2", caches=(64 * KIB, 2048 * KIB), cores=("0x41:0xd4f",)),
+    _SVE,
+    replace(_SVE, name="neoverse-v1", cores=("0x41:0xd40",)),
     Record("generic", "rv64gc", 4, 4, 2, 2, (32 * KIB, 256 * KIB), stream_group=1),
     # RISC-V's is mvendorid and marchid. Four X60 cores share 512 KiB of level 2.
     _RVV,

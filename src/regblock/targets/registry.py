@@ -74,6 +74,7 @@ LISTINGS = (
     Listing("avx2", "x86_64", "x86.Avx2", _AVX2, _AVX2_OPTIONS),
     Listing("avx512", "x86_64", "x86.Avx512", _AVX512, _AVX512_OPTIONS),
     Listing("neon", "aarch64", "arm.Neon", (), _NEON_OPTIONS),
+    Listing("sve", "aarch64", "sve.Sve", ("sve",), _SVE_OPTIONS),
     Listing("rv64gc", "riscv64", "fixed.Scalar", (), _RISCV_OPTIONS),
     Listing("rvv", "riscv64", "riscv.Rvv", ("v",), _RVV_OPTIONS),
     Listing("power8", "ppc64le", "power.Power8"),

@@ -54,6 +54,11 @@ class RvvLanes(Lanes):
     """VLEN / `ratio` lanes. `ratio` is SEW / LMUL, so narrower types take fewer registers, down to fractions."""
 
     ratio: int
+    has_float16: bool = False  # Zvfhmin, which Zvfh includes
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.has_float16
 
     @property
     def static_count(self) -> None:
@@ -107,6 +112,10 @@ class RvvLanes(Lanes):
                 return self._reinterpret(vectors[0], dtype)
             case "convert":
                 return self._convert(vectors[0], operands[0].dtype, dtype, length)
+            case "widen_float16":
+                return _call("vfwcvt_f", self._reinterpret(vectors[0], DType.float16), length)
+            case "narrow_float16":
+                return self._reinterpret(_call("vfncvt_f", vectors[0], length), dtype)
         raise NotImplementedError(operation)
 
     def _as_vector(self, operand: Operand, length: str) -> str:
@@ -166,4 +175,4 @@ class Rvv(Target):
     base_flags = ("-march=rv64gcv",)
 
     def vector(self, dtype: DType, group: int) -> Lanes:
-        return RvvLanes(dtype.bits // group)
+        return RvvLanes(dtype.bits // group, bool(self.extensions & {"zvfh", "zvfhmin"}))

@@ -1,6 +1,23 @@
 """x86-64."""
 
-from regblock.targets.fixed import FixedTarget
+from dataclasses import dataclass
+
+from regblock.dtypes import DType
+from regblock.targets.fixed import FixedLanes, FixedTarget
+
+
+@dataclass(frozen=True)
+class Avx2Lanes(FixedLanes):
+    has_float16_type = True
+
+    def masks_memory(self, dtype: DType) -> bool:
+        return dtype.size >= 4
+
+
+@dataclass(frozen=True)
+class Avx512Lanes(Avx2Lanes):
+    def masks_memory(self, dtype: DType) -> bool:
+        return True
 
 
 class Sse2(FixedTarget):
@@ -10,8 +27,10 @@ class Sse2(FixedTarget):
 class Avx2(FixedTarget):
     base_flags = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
     vector_bytes = 32
+    lanes_class = Avx2Lanes
 
 
 class Avx512(FixedTarget):
     base_flags = (*Avx2.base_flags, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
     vector_bytes = 64
+    lanes_class = Avx512Lanes

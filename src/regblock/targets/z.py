@@ -1,8 +1,40 @@
-"""IBM Z's vector facility, from z14, the first with float32 vectors."""
+"""IBM Z's vector facility, from z14, the first with float32 vectors. z15 adds the optional `vxe2`."""
 
-from regblock.targets.fixed import FixedTarget
+from dataclasses import dataclass
+
+from regblock.dtypes import DType
+from regblock.lang import Lanes
+from regblock.targets.fixed import FixedLanes, FixedTarget
+
+# z14 converts only 64-bit lanes, so 32-bit integers go in two 16-bit halves. A sum with 1.5 * 2**23, whose bits are
+# 0x4B400000, holds a small integer in its low bits. Each step is exact, except for the last rounding to float32.
+_TO_FLOAT = (
+    "(__builtin_bit_cast({type}, ({0} >> 16) + 0x4B400000) - 0x1.8p23f) * 65536.0f"
+    " + (__builtin_bit_cast({type}, ({0} & 0xFFFF) + 0x4B400000) - 0x1.8p23f)"
+)
+_TO_INTEGER = (
+    "({{ f32x{count} whole = __builtin_elementwise_trunc({0}), high = whole * 0x1p-16f + 0x1.8p23f,"
+    " low = whole - (high - 0x1.8p23f) * 65536.0f + 0x1.8p23f;"
+    " (__builtin_bit_cast({type}, high) << 16) + __builtin_bit_cast({type}, low) - 0x4B400000; }})"
+)
+
+
+@dataclass(frozen=True)
+class Z15Lanes(FixedLanes):
+    has_float_extremes = True
+
+
+@dataclass(frozen=True)
+class Z14Lanes(Z15Lanes):
+    def template(self, operation: str, dtype: DType, source: DType | None) -> str:
+        if operation == "convert" and source and source.bits == dtype.bits == 32 and source.is_float != dtype.is_float:
+            return _TO_FLOAT if dtype.is_float else _TO_INTEGER
+        return super().template(operation, dtype, source)
 
 
 class Z14(FixedTarget):
     base_flags = ("-march=z14",)
     vector_bytes = 16
+
+    def lanes_of(self, count: int) -> Lanes:
+        return Z15Lanes(count) if "vxe2" in self.extensions else Z14Lanes(count)
