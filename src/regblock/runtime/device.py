@@ -21,6 +21,7 @@ class Device:
     """With a `launcher`, even an empty one, programs run in a process of their own. `caches` are in bytes, if known.
 
     `target` may add extensions, as in `rvv+zvfh`. `cpu` names its record, and `flags` follow its own for clang.
+    `namespace` goes before the names in its code, so that the code of several devices can share a library.
     """
 
     target: str
@@ -30,6 +31,7 @@ class Device:
     guard_pages: bool = False
     cpu: str | None = None
     flags: tuple[str, ...] = ()
+    namespace: str = ""
 
     @property
     def code_identity(self) -> tuple[object, ...]:

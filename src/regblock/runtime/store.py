@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ class Compiled:
 
     entries: dict[str, EntryPoint]
     constants: dict[str, list[Array | None]]
+    objects: Sequence[Path] = ()  # what the library was linked from
 
     def weights(self, device: Device) -> list[Array]:
         """The weights of "run", prepared on the device."""

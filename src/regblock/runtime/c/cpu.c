@@ -15,7 +15,7 @@ typedef struct {
 } Flag;
 #define FLAGS(...) (const Flag[]){__VA_ARGS__, {}}
 
-static void add(RegblockCpu *cpu, uint64_t word, const Flag *flags) {
+__attribute__((noinline)) static void add(RegblockCpu *cpu, uint64_t word, const Flag *flags) {
   for (; flags->name; ++flags)
     if (HAS(word, flags->bit)) APPEND(cpu->extensions, "%s ", flags->name);
 }

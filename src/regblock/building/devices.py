@@ -1,0 +1,33 @@
+"""What a build is for. None of it need be able to run here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from regblock.errors import TargetError
+from regblock.runtime.device import Device, choose_device, requested_target
+from regblock.targets.records import named_record, records_of
+from regblock.targets.registry import LISTINGS, parse_target
+from regblock.toolchain.architectures import ARCHITECTURES, host
+
+
+def _rank(device: Device) -> tuple[int, int]:
+    choice = parse_target(device.target)
+    return LISTINGS.index(choice.listing), len(choice.extensions)
+
+
+def devices_for(names: Sequence[str], cpu: str | None = None) -> list[Device]:
+    """Best first. `cpu` names a record, for whichever of the targets have it."""
+    choices = [requested_target(name) for name in names]
+    architectures = {each.listing.architecture if each else host().name for each in choices} - {None}
+    if len(architectures) > 1:
+        raise TargetError(f"a build is for one architecture, not {' and '.join(sorted(map(str, architectures)))}")
+    architecture = ARCHITECTURES[str(architectures.pop())] if architectures else host()
+    named = (Device(str(each), architecture) if each else choose_device() for each in choices)
+    devices = sorted({each.target: each for each in named}.values(), key=_rank, reverse=True)
+    if cpu is None:
+        return devices
+    cpu = cpu.strip().lower()
+    tuned = [each for each in devices if cpu in ("generic", *(record.name for record in records_of(each.target)))]
+    if not tuned:
+        named_record(devices[0].target, cpu)  # raises the error that lists the names
+    return [replace(each, cpu=cpu, caches=None) if each in tuned else each for each in devices]

@@ -1,0 +1,128 @@
+"""Compiles a model for several targets into one library, and writes the folder round it."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regblock.building.destination import staging
+from regblock.building.tables import file_name, library_tables, runner_tables
+from regblock.compiler.models import compile_model
+from regblock.dtypes import Array
+from regblock.errors import UnsupportedError
+from regblock.progress import stage
+from regblock.runtime import manifest, support
+from regblock.runtime.device import Device
+from regblock.runtime.program import EntryPoint, Port
+from regblock.runtime.store import entry_to_record
+from regblock.runtime.weights import write_weights
+from regblock.source import Argument, Source
+from regblock.targets.records import named_record
+from regblock.targets.registry import parse_target
+from regblock.toolchain import clang
+from regblock.variants import NeedsValues, Variant
+
+OLDEST_GLIBC = "2.28"  # see toolchain/linker.py
+MOST_AXES = 32  # as in regblock.h
+_VARIANTS = {"usual": Variant(), "general": Variant(optimistic=False)}
+
+
+class _Contents:
+    """Gathers the code of every target and variant. Equal weights are kept once, unpacked."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.objects: list[Path] = []
+        self.weights: list[Array] = []
+        self.targets: dict[str, dict[str, Any]] = {}
+        self._places: dict[tuple[str, bytes], int] = {}
+
+    def add(self, device: Device) -> EntryPoint:
+        variants = self.targets[device.target] = {}
+        for kind, variant in _VARIANTS.items():
+            named = replace(device, namespace=f"{kind}{len(self.targets)}_")
+            try:
+                compiled = compile_model(self.source.model, variant, named, {})
+            except NeedsValues as need:
+                raise UnsupportedError(
+                    f"the values of {', '.join(map(repr, sorted(need.names)))} decide a rank or an axis, so the model "
+                    "can't be compiled ahead of its requests; make them constants, or run the .onnx file"
+                ) from None
+            self.objects += compiled.objects
+            variants[kind] = {
+                name: entry_to_record(replace(entry, library=Path(manifest.LIBRARY)))
+                | {"weights": [None if each is None else self._place(each) for each in compiled.constants[name]]}
+                for name, entry in compiled.entries.items()
+            }
+        return compiled.entries["run"]
+
+    def _place(self, weight: Array) -> int:
+        identity = (
+            weight.dtype.str,
+            hashlib.sha256(np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data).digest(),
+        )
+        if self._places.setdefault(identity, len(self.weights)) == len(self.weights):
+            self.weights.append(weight)
+        return self._places[identity]
+
+
+def _described(arguments: Sequence[Argument], ports: Sequence[Port]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": each.name,
+            "file": file_name(each.name),
+            "dtype": port.dtype.name,
+            "shape": each.shape or [None] * port.rank,
+        }
+        for each, port in zip(arguments, ports, strict=True)
+    ]
+
+
+def build_folder(source: Source, devices: Sequence[Device], destination: Path) -> dict[str, Any]:
+    """`devices` share an architecture, and are best first. Returns the manifest."""
+    if unranked := [each.name for each in source.inputs if each.shape is None]:
+        raise UnsupportedError(f"input {unranked[0]!r} declares no shape, and a build needs to know its rank")
+    architecture, contents = devices[0].architecture, _Contents(source)
+    with staging(destination) as folder:
+        for device in devices:
+            entry = contents.add(device)
+        outputs = [replace(port, name=each.name) for each, port in zip(source.outputs, entry.outputs, strict=True)]
+        if deep := [port.name for port in (*entry.inputs, *outputs) if port.rank > MOST_AXES]:
+            raise UnsupportedError(f"{deep[0]!r} has more than the {MOST_AXES} axes that a build allows")
+        needs = {device.target: parse_target(device.target).needs for device in devices}
+        with stage("Writing the folder"):
+            ordered = (
+                each.astype(each.dtype.newbyteorder(architecture.byte_order), copy=False) for each in contents.weights
+            )
+            interface = {"overridable": [], "external": [], "metadata": source.metadata}
+            interface |= {side: list(map(asdict, getattr(source, side))) for side in ("inputs", "outputs")}
+            index = write_weights(folder / manifest.WEIGHTS, ordered)
+            programs = {"interface": interface, "targets": contents.targets, "weights": index}
+            (folder / manifest.PROGRAMS).write_text(json.dumps(programs))
+            weights = manifest.describe_file(folder / manifest.WEIGHTS)
+            _write_code(
+                folder, devices[0], contents.objects, library_tables(programs, needs, entry.inputs, outputs, weights)
+            )
+            targets = [
+                {"name": each.target, "cpu": named_record(each.target, each.cpu).name, "needs": needs[each.target]}
+                for each in devices
+            ]
+            facts = {"architecture": architecture.name, "glibc": OLDEST_GLIBC, "targets": targets}
+            sides = {"inputs": _described(source.inputs, entry.inputs), "outputs": _described(source.outputs, outputs)}
+            return manifest.write_manifest(folder, facts | sides)
+
+
+def _write_code(folder: Path, device: Device, objects: Sequence[Path], tables: str) -> None:
+    """The tables and the run time are baseline code. The runner holds the library's checksum, so it comes last."""
+    architecture = device.architecture
+    objects = [*clang.objects([tables], architecture), *dict.fromkeys(objects)]
+    shutil.copy(support.built_library(architecture, objects, manifest.LIBRARY), folder / manifest.LIBRARY)
+    shutil.copy(support.python_library(architecture), folder / manifest.BINDING)
+    shutil.copyfile(clang.SUPPORT / "built" / manifest.HEADER, folder / manifest.HEADER)
+    checksum = clang.objects([runner_tables(manifest.describe_file(folder / manifest.LIBRARY))], architecture)
+    shutil.copy(support.built_runner(architecture, checksum), folder / manifest.RUNNER)
