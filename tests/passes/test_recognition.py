@@ -96,3 +96,30 @@ def test_grouped_keys_are_never_repeated_in_memory(device):
         keys = noise(2, 2, 33, 8)
         assert_matches_reference(content, {"q": noise(2, 6, new, 8), "k": keys, "v": -keys, "bias": noise(new, 33)})
     assert kernels_of_model(content, device) == ["attention"]
+
+
+def test_attention_with_the_heads_merged_into_the_batch(device):
+    text = """(float[b,2,5,8] q, float[b,2,7,8] k, float[b,2,7,8] v, float[b,1,5,7] mask) => (float[b,2,5,8] y) {
+        q3 = Reshape(q, queries) k3 = Reshape(k, keys) v3 = Reshape(v, keys) turned = Transpose<perm=[0,2,1]>(k3)
+        scores = MatMul(q3, turned) split = Reshape(scores, scores4) masked = Add(split, mask)
+        floored = Max(masked, lowest) merged = Reshape(floored, scores3) weights = Softmax(merged)
+        mixed = MatMul(weights, v3) y = Reshape(mixed, result)
+    }"""
+    shapes = {"queries": [-1, 5, 8], "keys": [-1, 7, 8], "scores4": [-1, 2, 5, 7], "scores3": [-1, 5, 7]}
+    content = model(text, result=[-1, 2, 5, 8], lowest=np.finfo(f32).min, **shapes)
+    mask = np.where(noise(3, 1, 5, 7) > 0.7, 0, -np.inf).astype(f32)
+    feed = {"q": noise(3, 2, 5, 8), "k": noise(3, 2, 7, 8), "v": noise(3, 2, 7, 8, seed=1), "mask": mask}
+    assert_matches_reference(content, feed)
+    assert kernels_of_model(content, device).count("gemm") == 0
+
+
+def test_onnxs_own_attention_and_rms_norm_reach_the_tuned_kernels(device):
+    text = """(float[b,s,32] x, float[b,s,16] k, float[b,2,t,8] past, bool[b,1,s,u] mask) => (float[b,s,32] y) {
+        q = RMSNormalization(x, gain)
+        y, keys, values = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, k, mask, past, past)
+    }"""
+    content = model(text, 23, gain=noise(32))
+    feed = {"x": noise(2, 3, 32), "k": noise(2, 3, 16), "past": noise(2, 2, 6, 8), "mask": noise(2, 1, 3, 9) > -1}
+    assert_matches_reference(content, feed)
+    kernels = kernels_of_model(content, device)
+    assert "attention" in kernels and "normalize" in kernels

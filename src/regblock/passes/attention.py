@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from regblock.decisions import declined
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract
 from regblock.graph.composites import Attention, Softmax
@@ -9,9 +10,8 @@ from regblock.graph.core import Tensor, make
 from regblock.graph.movement import Reshape, View
 from regblock.graph.rewrite import arguments, either_order, number, unscaled
 from regblock.graph.sources import Iota, constant
+from regblock.masks import HIDDEN
 
-# Adding a number this low absorbs any score, so it acts as replacing the score does.
-_ABSORBING = -1e30
 _MOST_MASKS = 4
 
 
@@ -28,13 +28,41 @@ def attention(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor.operation, Contract):
         return None
     weights, values = tensor.inputs
-    softmax = _without_nan_guard(weights)
-    if not isinstance(softmax.operation, Softmax) or (logits := _logits(softmax.inputs[0], _MOST_MASKS)) is None:
+    if weights.shape[-1] != 1 and (silenced := _silenced_rows(weights)) is not None:
+        flags, others = silenced
+        fused = attention(make(tensor.operation, others, values))
+        return fused and build.select(flags, 0, tidy(fused) or fused)
+    guarded = _before_regrouping(weights)
+    softmax = _without_nan_guard(guarded)
+    if not isinstance(softmax.operation, Softmax):
+        return None
+    if (logits := _logits(softmax.inputs[0], _MOST_MASKS)) is None:
+        declined("attention", softmax.origin, "its input is not a product that is only scaled, biased and masked")
         return None
     (queries, query_scale), (keys, key_scale) = map(_unscaled_through_view, logits.product.inputs)
-    operation = Attention(logits.scale * query_scale * key_scale, zero_nan=softmax is not weights)
+    operation = Attention(logits.scale * query_scale * key_scale, zero_nan=softmax is not guarded)
     bias = () if logits.bias is None else (logits.bias,)
-    return make(operation, queries, build.move_axis(keys, -1, -2), values, *bias)
+    # Exporters that only have a 3-D product merge the batch with the heads, which would cost copies.
+    batch = (logits.bias or _before_regrouping(queries)).shape[:-2]
+    operands = (
+        build.reshape(each, batch + each.shape[-2:]) for each in (queries, build.move_axis(keys, -1, -2), values)
+    )
+    return build.reshape(make(operation, *operands, *bias), tensor.shape)
+
+
+def _silenced_rows(weights: Tensor) -> tuple[Tensor, Tensor] | None:
+    """For weights that are set to zero in whole rows: the flags of those rows, and the weights before."""
+    match arguments(weights, "select"):
+        case (condition, zero, others) if number(zero) == 0:
+            flags = _unrepeated(condition)
+            return (flags, others) if flags.shape[-1] == 1 else None
+    return None
+
+
+def _before_regrouping(tensor: Tensor) -> Tensor:
+    """The tensor before a reshape of its batch axes alone."""
+    is_regrouped = isinstance(tensor.operation, Reshape) and tensor.inputs[0].shape[-2:] == tensor.shape[-2:]
+    return tensor.inputs[0] if is_regrouped else tensor
 
 
 def tidy(tensor: Tensor) -> Tensor | None:
@@ -97,19 +125,27 @@ def _unscaled_through_view(tensor: Tensor) -> tuple[Tensor, float]:
 
 
 def _logits(tensor: Tensor, masks: int) -> _Logits | None:
-    tensor, scale = unscaled(tensor)
+    """Adding a number as low as HIDDEN absorbs any score, so replacing a score with one is a bias too."""
+    tensor, scale = unscaled(_before_regrouping(tensor))
     if isinstance(tensor.operation, Contract):
         return _Logits(tensor, scale, None)
     if not masks:
         return None
     for scores, mask in either_order(tensor, "add"):
         if inner := _logits(scores, masks - 1):
-            bias = mask if inner.bias is None else build.add(inner.bias, mask)
+            bias = mask if inner.bias is None else build.add(build.reshape(inner.bias, mask.shape), mask)
             return _Logits(inner.product, inner.scale * scale, build.multiply(bias, scale))
+    for scores, floor in either_order(tensor, "maximum"):
+        lowest = number(floor)
+        if scale == 1 and lowest is not None and lowest <= HIDDEN and (inner := _logits(scores, masks - 1)):
+            return _Logits(inner.product, inner.scale, inner.bias and build.maximum(inner.bias, lowest))
     if choice := arguments(tensor, "select"):
         for kept in (1, 2):
             fill = number(choice[3 - kept])
-            if scale == 1 and fill is not None and fill <= _ABSORBING and (inner := _logits(choice[kept], masks - 1)):
-                sides = [inner.bias or constant(0, tensor.dtype), choice[3 - kept]]
+            if scale == 1 and fill is not None and fill <= HIDDEN and (inner := _logits(choice[kept], masks - 1)):
+                sides = [
+                    build.reshape(inner.bias, tensor.shape) if inner.bias else constant(0, tensor.dtype),
+                    choice[3 - kept],
+                ]
                 return _Logits(inner.product, inner.scale, build.select(choice[0], *sides[:: 1 if kept == 1 else -1]))
     return None

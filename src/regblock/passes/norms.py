@@ -1,5 +1,6 @@
 """Recognises layer norm and RMS norm over the last axis, spelled out in means and square roots."""
 
+from regblock.decisions import declined
 from regblock.graph.arithmetic import Reduce
 from regblock.graph.composites import Normalize
 from regblock.graph.core import Tensor, make
@@ -15,6 +16,8 @@ def normalize(tensor: Tensor) -> Tensor | None:
                 if squares is not None and value is not None and arguments(squares, "multiply") == (x, x):
                     source = _uncentred(x)
                     return make(Normalize(source is not None, value), source or x)
+                if value is not None and isinstance(unscaled(variance)[0].operation, Reduce):
+                    declined("norm", tensor.origin, "the divisor is not the root mean square of the same last axis")
     return None
 
 
