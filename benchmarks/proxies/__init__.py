@@ -1,0 +1,1 @@
+"""Two stand-ins for timing on hardware that isn't here: executed instructions, and llvm-mca's cycles."""
