@@ -41,7 +41,7 @@ SCALAR_OPERATIONS = OPERATORS | {
     "load": "*{0}",
     "store": "*{1} = {0}",
     "prefetch": "__builtin_prefetch({0}, 0, 2)",
-    "keep_order": "__atomic_signal_fence(__ATOMIC_SEQ_CST)",
+    "keep_order": "REGBLOCK_KEEP_ORDER",
     "leave_loop": "break",
     "leave_kernel": "return",
 }

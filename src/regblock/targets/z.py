@@ -33,7 +33,8 @@ class Z14Lanes(Z15Lanes):
 
 
 class Z14(FixedTarget):
-    base_flags = ("-march=z14",)
+    # Left alone, LLVM prefetches each row of a tile in every iteration, and runs out of address registers doing so.
+    base_flags = ("-march=z14", "-mllvm", "-prefetch-distance=0")
     vector_bytes = 16
 
     def lanes_of(self, count: int) -> Lanes:

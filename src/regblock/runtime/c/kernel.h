@@ -18,6 +18,13 @@ typedef __UINT64_TYPE__ uint64_t;
 #define REGBLOCK_KERNEL __attribute__((visibility("hidden"), noinline))
 #define REGBLOCK_INLINE static inline __attribute__((always_inline))
 
+// A barrier for the compiler alone. On POWER clang makes the fence a real `sync`; on RISC-V `asm` makes it forget `vl`.
+#if defined(__powerpc64__)
+#define REGBLOCK_KEEP_ORDER __asm__ volatile("" ::: "memory")
+#else
+#define REGBLOCK_KEEP_ORDER __atomic_signal_fence(__ATOMIC_SEQ_CST)
+#endif
+
 typedef struct {
   int64_t item_size, rank, is_strided;
 } RegblockPort;
