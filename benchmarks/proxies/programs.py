@@ -104,6 +104,8 @@ def our_model(machine: Machine, source: Source, feed: dict[str, Array], expected
 def onnx_runtime_model(machine: Machine, source: Source, feed: dict[str, Array], expected: Array) -> Profile:
     python = foreign_root(machine.architecture) / "usr/bin/python3"
     with tempfile.NamedTemporaryFile(suffix=".npz") as inputs:
-        np.savez(inputs.name, **{name: array.astype(f"{machine.architecture.byte_order}i8") for name, array in feed.items()})
+        np.savez(
+            inputs.name, **{name: array.astype(f"{machine.architecture.byte_order}i8") for name, array in feed.items()}
+        )
         command = [python, "-I", "-c", _ONNX_RUNTIME, str(source.content), inputs.name]
         return _profile_command(machine, command, b"", b"\n", expected)
