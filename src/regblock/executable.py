@@ -30,10 +30,6 @@ class Executable:
         self.usual: Program | None = None
         if all(argument.shape is not None for argument in source.inputs):
             self.usual = self._program(Variant(), {})
-        else:
-            from regblock.frontend.coverage import refuse_unsupported
-
-            refuse_unsupported(source.model)
         source.forget_model()
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:

@@ -72,6 +72,9 @@ class Source:
         name = cache.key(compiler_identity(), digest)
         interface: dict[str, Any] | None = cache.read_record("interfaces", name)
         if interface is None:
+            from regblock.frontend.coverage import refuse_unsupported
+
+            refuse_unsupported(self.model)
             cache.write_record("interfaces", name, interface := self.model.interface())
         return interface
 

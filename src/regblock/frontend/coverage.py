@@ -8,7 +8,7 @@ from regblock.discovery import import_all
 from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend.functions import Opsets, domain_of, fixed_body, has_body, local_function, opsets_of, schema_of
 from regblock.frontend.loading import Model, all_nodes
-from regblock.frontend.registry import OPERATORS
+from regblock.frontend.registry import OPERATORS, parameters_of
 
 OLDEST_OPSET = 7
 _DEEPEST_CALL = 32
@@ -43,6 +43,11 @@ class _Survey:
             key = (node.domain, node.op_type, node.overload)
             if key in callers or len(callers) > _DEEPEST_CALL:
                 raise ModelError(f"the function {node.op_type} calls itself, or is over {_DEEPEST_CALL} calls deep")
+            if key not in self.model.functions and (
+                definition := OPERATORS.get((domain_of(node.domain), node.op_type))
+            ):
+                unknown = {each.name for each in node.attribute} - parameters_of(definition)
+                self.missing |= {f"{node.op_type} with the attribute {name}" for name in unknown}
             if key not in self._sizes:
                 body = local_function(self.model, node) or self._standard(node, opsets)
                 self._sizes[key] = self.visit(body.node, {**opsets, **opsets_of(body)}, (*callers, key)) if body else 1

@@ -47,7 +47,8 @@ def fixed_body(schema: onnx.defs.OpSchema, opset: int) -> onnx.FunctionProto | N
     if not (versions := schema.function_opset_versions):  # type: ignore[attr-defined]
         return None
     text = schema.get_function_with_opset_version(_nearest(versions, opset))  # type: ignore[attr-defined]
-    return onnx.FunctionProto.FromString(text)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
+    return body
 
 
 def has_body(schema: onnx.defs.OpSchema | None) -> bool:
@@ -88,7 +89,7 @@ def instantiated(function: onnx.FunctionProto, call: onnx.NodeProto) -> Iterable
         raise ModelError(f"the function takes {len(function.input)} inputs and gives {len(function.output)} outputs")
     given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
     omitted = set(function.input) - {name for name, actual in zip(function.input, call.input, strict=False) if actual}
-    nodes = onnx.GraphProto(node=function.node).node
+    nodes = list(onnx.GraphProto(node=function.node).node)
     for node in list(all_nodes(nodes)):
         node.input[:] = ["" if name in omitted else name for name in node.input]
         for attribute in [each for each in node.attribute if each.ref_attr_name]:

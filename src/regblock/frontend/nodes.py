@@ -1,8 +1,6 @@
 """Applies the operators of ONNX nodes, and names the node in whatever goes wrong."""
 
-import functools
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -11,15 +9,10 @@ from regblock.discovery import import_all
 from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend import functions
 from regblock.frontend.loading import Model
-from regblock.frontend.registry import OPERATORS
+from regblock.frontend.registry import OPERATORS, parameters_of
 from regblock.graph.core import Tensor, constraints
 
 import_all("regblock.frontend.operators")
-
-
-@functools.cache
-def _signature(definition: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(definition)
 
 
 class Scope:
@@ -77,8 +70,8 @@ class Scope:
             keywords = {
                 each.name: self._attribute(each) for each in (*functions.default_attributes(schema), *node.attribute)
             }
-            parameters = _signature(definition).parameters
-            if unknown := sorted(keywords.keys() - parameters.keys()):
+            parameters = parameters_of(definition)
+            if unknown := sorted(keywords.keys() - parameters):
                 raise UnsupportedError(f"the attribute {', '.join(unknown)} is not supported")
             context = {"opset": opset, "outputs": len(node.output)}
             keywords |= {name: value for name, value in context.items() if name in parameters}

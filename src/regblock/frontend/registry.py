@@ -3,8 +3,11 @@
 An operator is one function. Inputs are its positional arguments, with None for one left out. Attributes are keyword
 arguments under ONNX's names, with the defaults of the model's opset filled in, so one parameter serves for an `axes`
 that was an attribute and became an input. It may also ask for `opset`, and for `outputs`, the number that the node has.
+ONNX's function body serves for an operator that has no function here, or whose function returns NotImplemented.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +16,7 @@ from regblock.graph import build
 from regblock.graph.core import Tensor, builder, in_order
 from regblock.graph.movement import known_through_views
 from regblock.graph.sources import Input, Symbolic
-from regblock.shapes.polynomial import UNBOUNDED, Bounds, Shape, symbols
+from regblock.shapes.polynomial import UNBOUNDED, Bounds, Extent, Shape, symbols
 from regblock.variants import NeedsValues
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -32,7 +35,12 @@ def operator(*names: str, domain: str = "") -> Callable[[Definition], Definition
     return register
 
 
-def extents_of(values: Integers, limits: Bounds = UNBOUNDED) -> Shape:
+@functools.cache
+def parameters_of(definition: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(definition).parameters)
+
+
+def extents_of(values: Tensor | Sequence[Extent], limits: Bounds = UNBOUNDED) -> Shape:
     """Integers that may stay unknown until run time. Their number may not."""
     if not isinstance(values, Tensor):
         return tuple(values)

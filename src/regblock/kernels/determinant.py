@@ -64,6 +64,6 @@ def _eliminate_some(
             with loop(step + 1, order) as row:
                 factor = -matrix[row, step] / pivot
                 with strips(order - step - 1, lanes) as i:
-                    column = i + (step + 1)
-                    matrix[row, column] = multiply_add(matrix[step, column], factor, matrix[row, column])
+                    right = i + (step + 1)
+                    matrix[row, right] = multiply_add(matrix[step, right], factor, matrix[row, right])
         destination[which] = convert(product.get(), dtype)

@@ -1,12 +1,14 @@
 """Normalisation layers."""
 
 from regblock.frontend.loading import element_type
-from regblock.frontend.operators.reductions import length, sum_of_magnitudes
+from regblock.frontend.operators.reductions import Reduction, length, sum_of_magnitudes
 from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.composites import Normalize
 from regblock.graph.core import Tensor, make
 from regblock.shapes.extents import floor_divide, product
+
+_NORMS: dict[int, Reduction] = {1: sum_of_magnitudes, 2: length}
 
 
 def normalized(x: Tensor, axis: int, centre: bool, epsilon: float) -> Tensor:
@@ -56,5 +58,5 @@ def group_normalization(
 @operator("LpNormalization")
 def lp_normalization(x: Tensor, axis: int, p: int) -> Tensor:
     wide = build.cast(x, x.dtype.arithmetic)
-    norm = {1: sum_of_magnitudes, 2: length}[p](wide, [axis])
+    norm = _NORMS[p](wide, [axis])
     return build.cast(build.select(build.equal(norm, 0), 0, build.divide(wide, norm)), x.dtype)

@@ -71,7 +71,7 @@ for _name, _reduction in _REDUCTIONS.items():
 
 def position_of(extreme: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where the "minimum" or "maximum" is along an axis, which stays. NaN is more extreme than any number."""
-    count = x.shape[axis]
+    x, count = build.cast(x, x.dtype.arithmetic), x.shape[axis]
     others = extents.product(build.with_extent(x.shape, axis, 1))
     constraints().require(extents.either(extents.less(0, count), extents.equal(others, 0)), "the axis is empty")
     found = build.equal(x, build.reduce_axes(extreme, x, [axis]))

@@ -48,7 +48,7 @@ def compress(x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
     if condition.rank != 1 or condition.dtype is not DType.bool:
         raise ModelError(f"the condition must be a bool vector, not {condition.dtype}{list(condition.shape)}")
     return take(
-        x, true_offsets(build.slice_axis(condition, 0, 0, extents.minimum(*condition.shape, x.shape[axis]))), axis
+        x, true_offsets(build.slice_axis(condition, 0, 0, extents.minimum(condition.size, x.shape[axis]))), axis
     )
 
 
