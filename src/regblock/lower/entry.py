@@ -5,7 +5,7 @@ from data. runtime/c/kernel.h describes the signature that is exported beside th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from regblock.dtypes import DType
@@ -36,7 +36,7 @@ def trace_plan(name: str, plan: Plan, machine: Machine, functions: dict[object, 
     tracer = _Tracer(plan)
     function = trace_entry(name, machine, functions, tracer.trace)
     counts = [len(plan.inputs), len(plan.outputs), len(plan.weights), plan.slots, next(tracer.free_places)]
-    return Entry(function, counts + tracer.ports, tracer.messages)
+    return Entry(function, [*counts, len(plan.loading), *tracer.ports], tracer.messages)
 
 
 class _Tracer:
@@ -62,6 +62,10 @@ class _Tracer:
         return Binder(self.places, self.plan.measures)
 
     def trace(self) -> None:
+        if self.plan.loading:
+            with when(support_value("is_loading", DType.bool)):
+                self.trace_actions(self.plan.loading)
+                leave_kernel()
         self.trace_actions(self.plan.actions)
         binder = self.binder()
         for output, places in zip(self.plan.outputs, self.output_places, strict=True):
@@ -103,6 +107,9 @@ class _Tracer:
         leave_kernel()
 
     def trace_step(self, step: Step, binder: Binder) -> None:
+        if step.condition is not None:
+            with when(step.condition()):
+                return self.trace_step(replace(step, condition=None), self.binder())
         self.begin(step, ", ".join(dict.fromkeys(filter(None, step.origins))), binder)
         step.kernel(*binder.bind(step.arguments))
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from regblock.dtypes import DType
 from regblock.graph.core import Tensor
 from regblock.graph.movement import View
-from regblock.lang import Lanes
+from regblock.lang import Lanes, Value
 from regblock.shapes import strides
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Atom, Extent, Shape
@@ -57,12 +57,16 @@ class Stored:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One call of a kernel. In `arguments`, extents, buffers and fused expressions stand for their run-time forms."""
+    """One call of a kernel. In `arguments`, extents, buffers and fused expressions stand for their run-time forms.
+
+    With a `condition`, which is traced, it runs only if that holds. So must any other step that uses what it allocates.
+    """
 
     kernel: Callable[..., None]
     arguments: tuple[Any, ...]
     origins: tuple[str, ...]
     term: Term = "compute"
+    condition: Callable[[], Value] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +87,10 @@ def buffers_of(action: Action) -> list[Buffer]:
 
 @dataclass
 class Plan:
-    """`weights` are constants, or tensors that weight preparation computes. `measures` are symbolic lane counts."""
+    """`weights` are constants, or tensors that weight preparation computes. `measures` are symbolic lane counts.
+
+    `loading` has a step for each weight that an accelerator keeps. They run once, when the program is loaded.
+    """
 
     inputs: tuple[Tensor, ...]
     actions: list[Action] = field(default_factory=list)
@@ -91,6 +98,7 @@ class Plan:
     weights: list[Tensor] = field(default_factory=list)
     measures: dict[Atom, Lanes] = field(default_factory=dict)
     slots: int = 0
+    loading: list[Step] = field(default_factory=list)
 
 
 def standing_for(kind: Callable[..., object], *fields: object) -> Any:

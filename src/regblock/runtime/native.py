@@ -82,9 +82,10 @@ class NativeProgram(Program):
             (ctypes.c_void_p * len(weights))(*(weight.ctypes.data for weight in weights)),
             _objects([port.name for port in entry.inputs]),
             _objects(self._dtypes),
+            ctypes.c_void_p(self._counts.ctypes.data),
         )
         function, signature = library[entry.name], library[f"{entry.name}_signature"]
-        owner = ctypes.py_object((tables, weights))
+        owner = ctypes.py_object((tables, weights, self._counts))
         self.call, self.call_feed = run_time(entry.run_time).regblock_python_bind(  # type: ignore[method-assign]
             function, signature, *tables, ctypes.c_int64(threads), owner
         )

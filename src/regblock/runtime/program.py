@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from regblock.dtypes import Array, DType
 from regblock.errors import InputError, OutOfMemoryError
+from regblock.zdnn import Counters
 
 # The outputs; None if the arguments need normalising first; or a failure's status, message number and four values.
 Outcome: TypeAlias = list[Array] | tuple[int, ...] | None
@@ -47,6 +50,12 @@ class Program(ABC):
 
     def __init__(self, entry: EntryPoint) -> None:
         self.entry = entry
+        self._counts = np.zeros(len(fields(Counters)), np.int64)
+
+    @property
+    def counters(self) -> Counters:
+        """What the request that ended last did on the accelerator."""
+        return Counters(*self._counts.tolist())
 
     @abstractmethod
     def run(self, *arrays: Array) -> list[Array]:

@@ -65,6 +65,7 @@ class ServedProgram(Program):
                 for array, port in zip(arrays, self.entry.inputs, strict=True):
                     self._send_input(array, port)
                 outcome = self._receive_numbers(6)
+                self._counts[:] = self._receive_numbers(self._counts.size)
                 outputs = [self._receive_output(port) for port in self.entry.outputs if outcome[0] == Status.OK]
             except BaseException as error:  # the streams are out of step, so the next request starts a new process
                 failure = self._failure() if isinstance(error, EOFError | BrokenPipeError) else error

@@ -17,7 +17,7 @@ _FUNCTIONS = {
         "2": "bcmp memcmp memmove memset strcmp strlen malloc calloc free posix_memalign mmap munmap mprotect madvise "
         "sysconf syscall sched_yield read write exit snprintf getenv sigfillset sigdelset strchr strncmp strrchr "
         "memchr strcpy strdup strspn strtol strerror __errno_location open close lseek readlink rename unlink mkdir "
-        "strstr getpid vsnprintf dprintf vdprintf",
+        "strstr getpid vsnprintf dprintf vdprintf dup dup2",
         "2.3.2": "__register_atfork",
         "2.16": "getauxval",
         "2.17": "clock_gettime",

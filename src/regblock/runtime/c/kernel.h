@@ -14,6 +14,8 @@ typedef __UINT16_TYPE__ uint16_t;
 typedef __UINT32_TYPE__ uint32_t;
 typedef __UINT64_TYPE__ uint64_t;
 
+#include "accelerator.h"
+
 #define REGBLOCK_EXPORT __attribute__((visibility("default")))
 #define REGBLOCK_KERNEL __attribute__((visibility("hidden"), noinline))
 #define REGBLOCK_INLINE static inline __attribute__((always_inline))
@@ -30,7 +32,7 @@ typedef struct {
 } RegblockPort;
 
 typedef struct {
-  int64_t inputs, outputs, weights, slots, extents;
+  int64_t inputs, outputs, weights, slots, extents, accelerator_weights;
   RegblockPort ports[];
 } RegblockSignature;
 
@@ -62,6 +64,7 @@ struct RegblockRequest {
   int64_t threads;
   uint64_t *draws;  // shared by a program's requests
   RegblockOutcome outcome;
+  RegblockAccelerator accelerator;
   void (*grow_slot)(RegblockRequest *, RegblockSlot *, int64_t bytes);
   void (*allocate_output)(RegblockRequest *, int64_t index, int64_t bytes);
   void (*parallel)(RegblockRequest *, int64_t tasks, int64_t scratch_bytes, RegblockTask *, const RegblockWord *);
@@ -71,6 +74,7 @@ REGBLOCK_INLINE void *regblock_input(RegblockRequest *request, int64_t index) { 
 REGBLOCK_INLINE void *regblock_weight(RegblockRequest *request, int64_t index) { return request->weights[index]; }
 REGBLOCK_INLINE void *regblock_output(RegblockRequest *request, int64_t index) { return request->outputs[index]; }
 REGBLOCK_INLINE void *regblock_temporary(RegblockRequest *request, int64_t slot) { return request->slots[slot].data; }
+REGBLOCK_INLINE _Bool regblock_is_loading(RegblockRequest *request) { return request->accelerator.loading; }
 REGBLOCK_INLINE int64_t regblock_threads(RegblockRequest *request) { return request->threads; }
 REGBLOCK_INLINE int64_t regblock_extent(RegblockRequest *request, int64_t place) { return request->extents[place]; }
 

@@ -10,6 +10,7 @@ struct RegblockProgram {
   RegblockEntry *entry;
   const RegblockSignature *signature;
   void **weights;
+  RegblockTensors *accelerator_weights;
   uint64_t draws;
   RegblockRequest *idle[MOST_IDLE_REQUESTS];
 };
@@ -64,8 +65,13 @@ static RegblockRequest *new_request(const RegblockProgram *program, int64_t thre
   return request;
 }
 
+static void release_tensors(RegblockTensors *tensors) {
+  if (tensors) tensors->release(tensors);
+}
+
 static void free_request(RegblockRequest *request) {
   if (!request) return;
+  release_tensors(request->accelerator.temporaries);
   Workspace *workspace = (Workspace *)request;
   for (RegblockSlot *slot = request->slots; slot < workspace->scratch + workspace->scratch_count; ++slot)
     regblock_release(slot->data);
@@ -74,12 +80,21 @@ static void free_request(RegblockRequest *request) {
 
 RegblockProgram *regblock_program_open(RegblockEntry *entry, const RegblockSignature *signature, void **weights) {
   RegblockProgram *program = calloc(1, sizeof *program);
-  if (program) program->entry = entry, program->signature = signature, program->weights = weights;
+  if (!program) return 0;
+  program->entry = entry, program->signature = signature, program->weights = weights;
+  RegblockRequest *request = signature->accelerator_weights ? regblock_request_begin(program, 1) : 0;
+  if (request) {  // without its weights, each region runs on the CPU
+    request->accelerator.loading = signature->accelerator_weights;
+    entry(request);
+    program->accelerator_weights = request->accelerator.weights;
+    free_request(request);
+  }
   return program;
 }
 
 void regblock_program_close(RegblockProgram *program) {
   for (int index = 0; index < MOST_IDLE_REQUESTS; ++index) free_request(program->idle[index]);
+  release_tensors(program->accelerator_weights);
   free(program);
 }
 
@@ -93,6 +108,7 @@ RegblockRequest *regblock_request_begin(RegblockProgram *program, int64_t thread
   }
   request->threads = threads, request->draws = &program->draws;
   request->outcome.status = REGBLOCK_OK;
+  request->accelerator.weights = program->accelerator_weights, request->accelerator.counters = (RegblockCounters){0};
   for (int64_t index = 0; index < program->signature->outputs; ++index) request->outputs[index] = 0;
   return request;
 }

@@ -44,6 +44,7 @@ typedef struct {
   int64_t threads;  // 0 for the default
   Object *owner;    // keeps alive the weights, and the objects below
   Object **names, **dtypes;
+  RegblockCounters *counters;  // of the request that ended last
 } Binding;
 
 static Object *type_of(Object *object) { return ((Object **)((char *)object + header_size))[-1]; }
@@ -94,6 +95,7 @@ static Object *run(const Binding *binding, Object *const *arguments, int64_t cou
   void *thread = PyEval_SaveThread();
   regblock_request_run(binding->program, request);
   PyEval_RestoreThread(thread);
+  *binding->counters = request->accelerator.counters;
 
   const RegblockOutcome *outcome = &request->outcome;
   const int64_t *values = outcome->values;
@@ -146,13 +148,14 @@ REGBLOCK_EXPORT void regblock_python_set_threads(int64_t threads) { default_thre
 
 // Returns the two functions above, for one program.
 REGBLOCK_EXPORT Object *regblock_python_bind(RegblockEntry *entry, const RegblockSignature *signature, void **weights,
-                                             Object **names, Object **dtypes, int64_t threads, Object *owner) {
+                                             Object **names, Object **dtypes, RegblockCounters *counters,
+                                             int64_t threads, Object *owner) {
   Binding *binding = malloc(sizeof *binding);
   RegblockProgram *program = regblock_program_open(entry, signature, weights);
   Object *capsule = binding && program ? PyCapsule_New(binding, 0, release_binding) : PyErr_NoMemory();
   if (!capsule) return free(binding), free(program), (Object *)0;
   Py_IncRef(owner);
-  *binding = (Binding){program, signature, threads, owner, names, dtypes};
+  *binding = (Binding){program, signature, threads, owner, names, dtypes, counters};
   Object *pair = Py_BuildValue("NN", PyCFunction_NewEx(methods, capsule, 0), PyCFunction_NewEx(methods + 1, capsule, 0));
   Py_DecRef(capsule);
   return pair;

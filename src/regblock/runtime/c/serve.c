@@ -2,8 +2,8 @@
 //
 // All numbers are int64 in this machine's byte order, and a block is its length in bytes followed by its data.
 // Standard input holds one block for each weight, and then requests. A request is the thread count, and for each
-// input its shape, its strides, its first element's byte offset and a block. The reply is a RegblockOutcome, and
-// after a success each output's shape and a block.
+// input its shape, its strides, its first element's byte offset and a block. The reply is a RegblockOutcome and
+// RegblockCounters, and after a success each output's shape and a block.
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +11,9 @@
 #include <unistd.h>
 
 #include "runtime.h"
+
+// What was standard output. That now goes to standard error, because zDNN prints its warnings there.
+static int replies;
 
 static void *must(void *pointer, const char *problem) {
   if (pointer) return pointer;
@@ -25,7 +28,7 @@ static void receive(void *data, int64_t bytes) {
 
 static void send(const void *data, int64_t bytes) {
   for (int64_t count; bytes; data = (const char *)data + count, bytes -= count)
-    if ((count = write(STDOUT_FILENO, data, bytes)) <= 0) exit(1);
+    if ((count = write(replies, data, bytes)) <= 0) exit(1);
 }
 
 static int64_t receive_number(void) {
@@ -53,6 +56,7 @@ static void serve_request(RegblockProgram *program, const RegblockSignature *sig
   }
   regblock_request_run(program, request);
   send(&request->outcome, sizeof request->outcome);
+  send(&request->accelerator.counters, sizeof request->accelerator.counters);
   for (int64_t index = 0; !regblock_has_failed(request) && index < signature->outputs; ++index, extents += port++->rank) {
     int64_t bytes = port->item_size;
     for (int64_t axis = 0; axis < port->rank; ++axis) bytes *= extents[axis];
@@ -67,6 +71,7 @@ static void serve_request(RegblockProgram *program, const RegblockSignature *sig
 
 int main(int count, char **arguments) {
   must(count > 2 ? arguments : 0, "usage: serve LIBRARY ENTRY [guard-pages]\n");
+  replies = dup(STDOUT_FILENO), dup2(STDERR_FILENO, STDOUT_FILENO);
   if (count > 3) regblock_use_guard_pages();
   void *library = dlopen(arguments[1], RTLD_NOW);
   must(library, dlerror());
