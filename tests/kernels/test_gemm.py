@@ -43,7 +43,15 @@ def test_every_edge_up_to_two_tiles(device):
 @on_every_vector_length
 def test_several_cache_blocks_and_threads(device):
     multiply, width = multipliers(device, threads=3)
-    for rows, depth, columns in [(1, 700, 5 * width + 3), (3, 530, 90), (41, 515, 70), (200, 9, 33), (30, 40, 300)]:
+    for rows, depth, columns in [
+        (1, 700, 5 * width + 3),
+        (3, 530, 90),
+        (41, 515, 70),
+        (200, 9, 33),
+        (1, 11, 9001),
+        (9001, 11, 1),
+        (30, 40, 300),
+    ]:
         check(multiply, noise(rows, depth), noise(depth, columns))
 
 
@@ -57,6 +65,7 @@ def test_empty_extents_and_odd_strides(device):
     for left, right in itertools.product([*layouts, lambda x: np.broadcast_to(x[:, :1], x.shape)], layouts):
         check(multiply, left(a), right(b))
         check(multiply, left(a)[:1], right(b))
+        check(multiply, left(a), right(b)[:, :1])
 
 
 @on_every_target

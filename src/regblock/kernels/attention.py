@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from regblock.kernels.attention_direct import direct_mix, direct_scores
 from regblock.kernels.attention_weights import evaluate_bias, visible_keys, weigh
 from regblock.kernels.block import Sums, stage_left, sums_size, sweep
+from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Formula, Sink, Strided, stored_in
 from regblock.kernels.pack import Panels, pack_right
 from regblock.kernels.partition import positions, share, size_of, task_count
 from regblock.kernels.ragged import Stretch, stretch_of
+from regblock.kernels.vector_products import combine_rows, dot_rows
 from regblock.lang import (
     Condition,
     Index,
@@ -30,6 +31,7 @@ from regblock.lang import (
     equal,
     index_variable,
     kernel,
+    loop,
     maximum,
     minimum,
     negation,
@@ -171,8 +173,8 @@ class _Worker:
         sums = Sums(Strided(memory["sums"], (round_up(maximum(sizes.keys, sizes.value_depth), width), 1)))
 
         is_direct = queries.count <= _MOST_DIRECT_QUERIES
-        with when(is_direct):
-            direct_scores(rows, sizes.depth, count, left, key_rows, weights)
+        with when(is_direct), loop(0, rows) as row:
+            dot_rows(count, sizes.depth, left.at((row, 0), 1), key_rows, weights.at((row, 0), 1).pointer)
         with otherwise():
             with when(equal(self.is_packed.get(), 0) | (equal(query, 0) & self._starts_group(head))):
                 pack_right(tile, sizes.depth, keys.count, key_rows.transposed, memory["keys"])
@@ -183,8 +185,9 @@ class _Worker:
             sweep(tile, (rows, sizes.depth, padded_count), staged, panels, sums, stored_in(weights))
         weigh(Literal(settings.scale, self.dtype), settings.zero_nan, rows, count, weights, bias, memory["scales"])
         output = _ScaledRows(memory["scales"], sink)
-        with when(is_direct):
-            direct_mix(rows, count, sizes.value_depth, weights, value_rows, output)
+        with when(is_direct), loop(0, rows) as row:
+            combine_rows(count, sizes.value_depth, weights.at((row, 0), 1), value_rows, sums.memory.pointer)
+            finish_sums(1, sizes.value_depth, sums.memory, output.at((row, 0), 2))
         with otherwise():
             staged = stage_left(tile, rows, count, weights, memory["left"])
             panels = Panels(memory["values"], keys.count * width, width)

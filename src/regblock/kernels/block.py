@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from regblock.dtypes import DType
 from regblock.kernels.microkernel import (
-    PREFETCHES_PER_ITERATION,
     TileOperands,
     edge_tile,
     finish_sums,
+    prefetches_per_iteration,
     whole_tile,
 )
 from regblock.kernels.operands import Sink, Strided, stored_in
@@ -107,7 +107,7 @@ def sweep(
     width, row_tiles = tile.panel_width, ceiling_divide(rows, tile.rows)
     fetched_type = (right.pointer if following is None else following).dtype
     line = CACHE_LINE // fetched_type.size
-    first_fetching = maximum(row_tiles - ceiling_divide(tile.unroll * width, PREFETCHES_PER_ITERATION * line), 0)
+    first_fetching = maximum(row_tiles - ceiling_divide(tile.unroll * width, prefetches_per_iteration(tile) * line), 0)
     in_registers = sums.last & sink.is_light
     with loop(0, row_tiles) as row_tile:
         row = row_tile * tile.rows
@@ -115,7 +115,7 @@ def sweep(
         waiting = sums.memory.at((select(sums.spans, row, 0), 0), 2)
         whole_columns = select(equal(height, tile.rows), columns // tile.columns * tile.columns, 0)
         fetches = following is not None and row_tile >= first_fetching
-        fetched = (row_tile - first_fetching) * (depth // tile.unroll * PREFETCHES_PER_ITERATION * line)
+        fetched = (row_tile - first_fetching) * (depth // tile.unroll * prefetches_per_iteration(tile) * line)
 
         def operands(column: Index, size: Callable[[Index], Index]) -> TileOperands:
             panel = column // width
@@ -142,8 +142,8 @@ def sweep(
                 whole_tile(tile, given, memory, sums.resume, stored_in(memory))
         with loop(whole_columns, columns, tile.columns) as column:
             memory = Strided(waiting.pointer + column, (dynamic(waiting.strides[0]), 1))
-            panels = dynamic(ceiling_divide(columns - column, width))
-            edge_tile(tile, height, panels, operands(column, dynamic), memory, typed(sums.resume, DType.bool))
+            resume = typed(sums.resume, DType.bool)
+            edge_tile(tile, height, dynamic(columns - column), operands(column, dynamic), memory, resume)
         finished = select(in_registers, whole_columns, 0)
         with when((finished < columns) & sums.last):
             rest = waiting.at((0, finished), 2)

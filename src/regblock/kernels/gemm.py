@@ -15,6 +15,7 @@ from regblock.kernels.operands import Sink, Strided, offset_of
 from regblock.kernels.pack import Panels, pack_right, widen_panels
 from regblock.kernels.partition import TASKS_PER_THREAD, share, size_of, task_count, unravel
 from regblock.kernels.surplus import LessSurplus, add_surplus
+from regblock.kernels.vector_products import has_unit_stride, vector_product
 from regblock.lang import (
     Condition,
     Index,
@@ -223,10 +224,27 @@ def gemm(tile: Tile, row_tile: Tile, shape: tuple[Index, ...], left: Left, right
     *batch, rows, _, columns = shape
     with when(equal(size_of((*batch, rows, columns)), 0)):
         leave_kernel()
+    if isinstance(left, Matrix) and isinstance(right, Unpacked):
+        _if_vector(tile, shape, left.source, right.source, sink)
     with when(equal(rows, 1)):
         launch(row_tile, shape, left, right, sink)
     with otherwise():
         launch(tile, shape, left, right, sink)
+
+
+def _if_vector(tile: Tile, shape: tuple[Index, ...], left: Strided, right: Strided, sink: Sink) -> None:
+    """Does the whole product, and leaves the kernel, if either operand is one vector and nothing needs converting."""
+    *batch, rows, depth, columns = shape
+    if not left.pointer.dtype is right.pointer.dtype is tile.instruction.dtype:
+        return
+    *leading, row_stride, depth_stride = left.strides
+    with when(equal(rows, 1) & has_unit_stride(right)):
+        vector_product((*batch, depth, columns), Strided(left.pointer, (*leading, depth_stride)), right, sink, False)
+        leave_kernel()
+    with when(equal(columns, 1) & has_unit_stride(left)):
+        turned = Strided(left.pointer, (*leading, depth_stride, row_stride))
+        vector_product((*batch, depth, rows), Strided(right.pointer, right.strides[:-1]), turned, sink, True)
+        leave_kernel()
 
 
 def launch(tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink: Sink) -> None:

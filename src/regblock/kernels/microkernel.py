@@ -12,6 +12,7 @@ from regblock.lang import (
     Tile,
     Value,
     Variable,
+    ceiling_divide,
     keep_order,
     kernel,
     lane_count,
@@ -26,7 +27,9 @@ from regblock.lang import (
     whole,
 )
 
-PREFETCHES_PER_ITERATION = 2
+
+def prefetches_per_iteration(tile: Tile) -> int:
+    return -(-tile.unroll // 2)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
     with loop(0, unrolled, tile.unroll) as k:
         for offset in range(tile.unroll):
             step(k + offset)
-        for _ in range(PREFETCHES_PER_ITERATION * tile.prefetch):
+        for _ in range(prefetches_per_iteration(tile) * tile.prefetch):
             prefetch(ahead.get())
             ahead.set(ahead.get() + operands.ahead_step)
     if tile.unroll > 1:
@@ -98,10 +101,12 @@ _shared_tile = shared_kernel(_multiply_tile)
 
 
 @shared_kernel
-def edge_tile(tile: Tile, rows: Index, panels: Index, operands: TileOperands, sums: Strided, resume: Condition) -> None:
-    """Store the sums of a tile that has fewer `rows` or `panels` than a whole one, or add them to those stored.
+def edge_tile(
+    tile: Tile, rows: Index, columns: Index, operands: TileOperands, sums: Strided, resume: Condition
+) -> None:
+    """Store the sums of a tile that has fewer `rows` or `columns` than a whole one, or add them to those stored.
 
-    Columns are written up to the end of the last panel, and rows up to a multiple of what one load covers.
+    Columns may be written up to the end of the last panel, and rows up to a multiple of what one load covers.
     """
     unit = tile.instruction.left_rows
 
@@ -109,10 +114,14 @@ def edge_tile(tile: Tile, rows: Index, panels: Index, operands: TileOperands, su
         _shared_tile(part, operands, sums, resume, stored_in(sums))
 
     if tile.panels > 1:
-        with when(panels < tile.panels):
-            with loop(0, panels) as panel:
+        with when(columns <= tile.columns - tile.panel_width):
+            with loop(0, ceiling_divide(columns, tile.panel_width)) as panel:
                 one = replace(operands, right=operands.right.at(0, panel))
                 multiply(replace(tile, panels=1), one, sums.at((0, panel * tile.panel_width), 2))
+            leave_kernel()
+    elif tile.vectors % 2 == 0 and operands.right.pointer.dtype is tile.instruction.dtype:
+        with when((columns <= tile.panel_width // 2) & (rows > tile.rows - unit)):
+            multiply(replace(tile, vectors=tile.vectors // 2), operands, sums)
             leave_kernel()
     for height in range(tile.rows, unit, -unit):
         with when(rows > height - unit):

@@ -47,7 +47,7 @@ class FixedLanes(Lanes):
     has_float16_type: ClassVar[bool] = False  # clang turns conversions of `_Float16` vectors into instructions
     has_float_extremes: ClassVar[bool] = False  # C's `fmin` and `fmax` are one instruction each
 
-    def masks_memory(self, dtype: DType) -> bool:
+    def masks_memory(self, dtype: DType, operation: str) -> bool:
         """Whether clang's masked loads and stores are the best partial ones. Otherwise runtime/c/partial.h is used."""
         return self.count == 1
 
@@ -72,7 +72,7 @@ class FixedLanes(Lanes):
         numbers = ", ".join(map(str, range(self.count)))
         lines.append(f"typedef _Bool bits{self.count} __attribute__(({vector}));")
         lines += [f"typedef _Float16 f16x{self.count} __attribute__(({vector}));"] * self.has_float16_type
-        lines += ['#include "partial.h"'] * (not self.masks_memory(DType.uint8))
+        lines += ['#include "partial.h"'] * (not self.masks_memory(DType.uint8, "store"))
         lines.append(f"#define LANES{self.count}(type) ((type){{{numbers}}})")
         return "\n".join(lines)
 
@@ -86,7 +86,7 @@ class FixedLanes(Lanes):
 
     def _partial(self, operation: str, dtype: DType) -> str:
         """The template of a contiguous load or store of the leading lanes."""
-        if self.masks_memory(dtype):
+        if self.masks_memory(dtype, operation):
             return _MASKED[operation]
         rest = f"{{active}} * {dtype.size} - # * 16, {dtype.size}"
         if operation == "load":

@@ -10,13 +10,13 @@ from regblock.targets.fixed import FixedLanes, FixedTarget
 class Avx2Lanes(FixedLanes):
     has_float16_type = True
 
-    def masks_memory(self, dtype: DType) -> bool:
-        return dtype.size >= 4
+    def masks_memory(self, dtype: DType, operation: str) -> bool:
+        return dtype.size >= 4 and operation == "load"  # AMD's cores take tens of cycles over a masked store
 
 
 @dataclass(frozen=True)
 class Avx512Lanes(Avx2Lanes):
-    def masks_memory(self, dtype: DType) -> bool:
+    def masks_memory(self, dtype: DType, operation: str) -> bool:
         return True
 
 
