@@ -2,13 +2,17 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint emulators
+.PHONY: demo test test-all lint emulators roots
 
 demo: .venv/.demo
 	.venv/bin/python examples/nearest_sentences.py
 
 test: .venv/.develop emulators
 	.venv/bin/pytest -n auto
+
+# Adds the slow tests: installing, and regblock in other architectures' Python.
+test-all: .venv/.develop emulators roots
+	.venv/bin/pytest -n auto -m ''
 
 lint: .venv/.develop
 	.venv/bin/ruff check
@@ -18,6 +22,9 @@ lint: .venv/.develop
 
 emulators: | .venv/bin/pip
 	.venv/bin/python tools/emulators.py
+
+roots: | .venv/bin/pip
+	.venv/bin/python tools/roots.py
 
 .venv/.%: pyproject.toml | .venv/bin/pip
 	.venv/bin/pip install --quiet --editable '.[$*]'
