@@ -85,3 +85,11 @@ class Product:
 
     def item(self, element: DType) -> DType:
         return element if self.group == 1 else DType.of("u", element.bits * self.group)
+
+
+@dataclass(frozen=True)
+class NarrowTypes:
+    """What the passes know of a target: its narrow products, best first, and whether it widens float16 cheaply."""
+
+    products: tuple[Product, ...]
+    converts_float16: bool

@@ -1,6 +1,7 @@
 """Opens a model, and settles where it will run."""
 
 import os
+from dataclasses import replace
 
 from regblock.diagnosis.first_use import verified
 from regblock.options import SessionOptions
@@ -10,7 +11,7 @@ from regblock.source import Source
 
 def open_model(model: str | os.PathLike[str] | bytes, options: SessionOptions) -> tuple[Source, Device]:
     """A built folder offers only the targets that it holds, and needs no compiler."""
-    source = Source(model)
+    settings, source = options.settings, Source(model)
     if source.built is not None:
         return source, source.built.choose_device(options.target)
-    return source, verified(choose_device(options.target), options.target)
+    return source, replace(verified(choose_device(options.target), options.target), settings=settings)

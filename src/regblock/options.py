@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from regblock.errors import InputError, UnsupportedError
+from regblock.variants import Settings
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -71,10 +72,18 @@ class _Hints(_Common):
 
 @dataclass(slots=True)
 class SessionOptions(_Hints):
-    """`intra_op_num_threads` is 0 for the process's default. `target` is "native" for the best that can run here."""
+    """`intra_op_num_threads` is 0 for the process's default. `target` is "native" for the best that can run here.
+
+    `precision` is one of `variants.PRECISIONS`. Left at None, it is "exact": the model's own types.
+    """
 
     intra_op_num_threads: int = 0
     target: str = "native"
+    precision: str | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return Settings("exact" if self.precision is None else self.precision)
 
 
 @dataclass(slots=True)

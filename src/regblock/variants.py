@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from regblock.errors import InputError
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -22,3 +24,20 @@ class NeedsValues(Exception):
 
     def __init__(self, names: set[str]) -> None:
         self.names = names
+
+
+PRECISIONS = ("exact", "bf16", "fp16", "dlfloat16", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a user may trade for speed. A device carries it to the passes, and into the cache's key."""
+
+    precision: str = "exact"
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"unknown precision {self.precision!r}; choose {', '.join(PRECISIONS)}")
+
+
+EXACT = Settings()

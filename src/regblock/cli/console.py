@@ -9,9 +9,13 @@ import click
 from rich.console import Console
 
 from regblock import progress
+from regblock.variants import PRECISIONS
 
 _QUIET_SECONDS = 1.0  # without a terminal, a stage is only mentioned once it has taken this long
 
+precision_option = click.option(
+    "--precision", type=click.Choice(PRECISIONS), help="By default exact: the model's own types."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Write only JSON to standard output.")
 
 

@@ -1,5 +1,6 @@
 """The whole way from a graph to a library."""
 
+from regblock.dtypes import DType, NarrowTypes
 from regblock.graph.core import Graph
 from regblock.graph.sources import Input
 from regblock.lang.machine import Caches
@@ -13,20 +14,22 @@ from regblock.runtime.program import EntryPoint, Port
 from regblock.runtime.store import Compiled
 from regblock.targets.target import Target, make_target
 from regblock.toolchain import clang, linker
+from regblock.variants import EXACT, Settings
 
 
 def target_of(device: Device) -> Target:
     return make_target(device.target, device.caches and Caches(*device.caches), device.cpu)
 
 
-def generate_code(graph: Graph, target: Target, optimistic: bool = True) -> Generated:
+def generate_code(graph: Graph, target: Target, optimistic: bool = True, settings: Settings = EXACT) -> Generated:
     with stage("Generating kernels"):
-        return generate(optimise(graph, optimistic, is_claimed), target)
+        types = NarrowTypes(tuple(target.narrow_tiles()), target.lanes(DType.float32).converts_float16)
+        return generate(optimise(graph, optimistic, is_claimed, settings, types), target)
 
 
 def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Compiled:
     target = target_of(device)
-    generated = generate_code(graph, target, optimistic)
+    generated = generate_code(graph, target, optimistic, device.settings)
     with stage(f"Compiling for {device.target}"):
         objects = clang.objects(generated.units, device.architecture, (*target.flags, *device.flags))
         library = linker.link(objects, device.architecture)

@@ -9,7 +9,6 @@ from regblock.lang.ir import Lanes
 
 if TYPE_CHECKING:
     from regblock.lang.tiles import Tile
-    from regblock.lang.values import Value
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,3 @@ class Machine(ABC):
     def narrow_tiles(self) -> "dict[Product, tuple[Tile, Tile]]":
         """The tile and the one-row tile of each product of narrow types, best first."""
         return {}
-
-    def widen_float16(self, bits: "Value") -> "Value | None":
-        """The float32 value of a uint16 that holds a float16, if an instruction gives it."""
-        return None

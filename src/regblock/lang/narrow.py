@@ -1,17 +1,16 @@
 """16-bit floats. They exist only in memory: a load widens to float32, and a store rounds to nearest even."""
 
 from regblock.dtypes import DType
-from regblock.lang.ir import TRACE
 from regblock.lang.operations import absolute, convert, is_nan, minimum, reinterpret, select
-from regblock.lang.values import Value
+from regblock.lang.values import Value, emit
 
 _EXPONENT_SHIFT = (127 - 15) << 23  # between the two types' biases, in float32's exponent field
 
 
 def widen(bits: Value, dtype: DType) -> Value:
     """The float32 value of `bits`, a uint16 that holds a `dtype`."""
-    if dtype is DType.float16 and (converted := TRACE.get().machine.widen_float16(bits)) is not None:
-        return converted
+    if dtype is DType.float16 and bits.span and bits.span.lanes.converts_float16:
+        return emit("widen_float16", DType.float32, (bits,), bits.span)
     wide = convert(bits, DType.uint32)
     if dtype is DType.bfloat16:
         return reinterpret(wide << 16, DType.float32)
@@ -29,6 +28,8 @@ def narrow(value: Value, dtype: DType) -> Value:
         wide = reinterpret(value, DType.uint32)
         nearest = select(is_nan(value), wide | 0x400000, wide + 0x7FFF + ((wide >> 16) & 1))
         return convert(nearest >> 16, DType.uint16)
+    if value.span and value.span.lanes.converts_float16:
+        return emit("narrow_float16", DType.uint16, (value,), value.span)
     size = absolute(value)
     magnitude = reinterpret(size, DType.uint32)
     normal = minimum((magnitude - _EXPONENT_SHIFT + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00)

@@ -1,13 +1,18 @@
 """The order of the passes."""
 
 from collections.abc import Callable
+from functools import partial
 
+from regblock.dtypes import NarrowTypes
 from regblock.graph.core import Composite, Graph, Tensor, in_order
 from regblock.graph.rewrite import rewrite
-from regblock.passes import activations, attention, layout, norms, pruning
+from regblock.passes import activations, attention, layout, norms, pruning, storage
+from regblock.variants import Settings
 
 
-def optimise(graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool]) -> Graph:
+def optimise(
+    graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool], settings: Settings, types: NarrowTypes
+) -> Graph:
     """An `optimistic` graph may gain guards that send unusual requests to the general code.
 
     `is_claimed` says whether a kernel takes a composite as it is.
@@ -33,4 +38,4 @@ def optimise(graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool
         graph = pruning.prune_rows(graph)
     while any(map(is_unclaimed, in_order(graph.roots))):
         graph = rewrite(graph, expand, optimistic=optimistic)
-    return rewrite(graph, layout.pack_weights)
+    return rewrite(graph, partial(storage.store_narrow, types), layout.pack_weights)

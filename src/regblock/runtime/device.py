@@ -14,6 +14,7 @@ from regblock.targets.records import record_for_core
 from regblock.targets.registry import LISTINGS, Choice, parse_target
 from regblock.toolchain import emulator
 from regblock.toolchain.architectures import ARCHITECTURES, Architecture, host
+from regblock.variants import EXACT, Settings
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ class Device:
     guard_pages: bool = False
     cpu: str | None = None
     flags: tuple[str, ...] = ()
+    settings: Settings = EXACT
     namespace: str = ""
 
     @property
     def code_identity(self) -> tuple[object, ...]:
         """Everything here that generated code depends on."""
-        return self.target, self.architecture.name, self.caches, self.cpu, self.flags
+        return self.target, self.architecture.name, self.caches, self.cpu, self.flags, self.settings
 
     def load(self, entry: EntryPoint, weights: Sequence[Array], threads: int) -> Program:
         if self.launcher is None:

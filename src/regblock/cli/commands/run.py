@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from regblock.cli.arrays import dimension_option, feed_for, input_option, write_outputs
-from regblock.cli.console import json_option, print_json, printable
+from regblock.cli.console import json_option, precision_option, print_json, printable
 from regblock.errors import InputError
 from regblock.executable import Executable
 from regblock.feeds import checked_feed
@@ -31,6 +31,7 @@ def _check_destination(output: Path, read: Sequence[str]) -> None:
 @dimension_option
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE.npz", help="Where to write the outputs.")
 @click.option("--target", default="native", help="The instruction set. One of another architecture runs under QEMU.")
+@precision_option
 @click.option("--threads", type=int, default=0, help="By default, one for each core.")
 @json_option
 def command(
@@ -39,11 +40,12 @@ def command(
     dimensions: Sequence[str],
     output: Path | None,
     target: str,
+    precision: str | None,
     threads: int,
     as_json: bool,
 ) -> None:
     """Run MODEL, an .onnx file, a built folder or hf:OWNER/REPO/PATH, once."""
-    source, device = open_model(model, SessionOptions(target=target))
+    source, device = open_model(model, SessionOptions(target=target, precision=precision))
     feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
     if output is not None:
         _check_destination(output, [model, *inputs])

@@ -1,0 +1,63 @@
+"""Stores float32 weights in 16 bits when all of them survive that. Results don't change; memory traffic halves."""
+
+import numpy as np
+
+from regblock.dtypes import Array, DType, NarrowTypes
+from regblock.graph import build
+from regblock.graph.arithmetic import Contract, Map
+from regblock.graph.core import Tensor, make
+from regblock.graph.layout import Convert, PanelLayout
+from regblock.graph.movement import Take
+from regblock.graph.rewrite import arguments
+from regblock.graph.sources import Constant, constant
+
+_SMALLEST = 2**15  # elements; fewer stay in the cache anyway
+_CHUNK = 2**16  # elements checked at a time, so that ordinary weights are turned down at once
+
+
+def sixteen_bits(array: Array, dtype: DType) -> Array | None:
+    """The bits of float32 `array` as `dtype`, in uint16 and in the same memory order, or None if any value changes."""
+    narrowed = np.empty_like(array, np.uint16)
+    chunks = np.nditer(
+        [array, narrowed], ["external_loop", "buffered"], [["readonly"], ["writeonly"]], buffersize=_CHUNK
+    )
+    with chunks, np.errstate(all="ignore"):
+        for values, bits in chunks:
+            if dtype is DType.bfloat16:
+                if np.bitwise_or.reduce(values.view(np.uint32)) & 0xFFFF:
+                    return None
+                np.right_shift(values.view(np.uint32), 16, out=bits, casting="unsafe")
+            else:
+                bits.view(np.float16)[...] = values
+                if not np.array_equal(bits.view(np.float16).astype(np.float32), values):
+                    return None
+    return narrowed
+
+
+def _narrowed(weights: Tensor, with_float16: bool, smallest: int = _SMALLEST) -> tuple[Array, DType] | None:
+    source = weights.operation
+    if isinstance(source, Constant) and weights.dtype is DType.float32 and source.array.size >= smallest:
+        for dtype in (DType.bfloat16, DType.float16)[: 1 + with_float16]:
+            if (bits := sixteen_bits(source.array, dtype)) is not None:
+                return bits, dtype
+    return None
+
+
+def narrow_panels(bits: Array, dtype: DType) -> Tensor:
+    return make(Convert(PanelLayout(holds=dtype)), constant(bits))
+
+
+def store_narrow(types: NarrowTypes, tensor: Tensor) -> Tensor | None:
+    """Where widening float16 takes many instructions, only a model that asks for that type is stored in it."""
+    if isinstance(tensor.operation, Contract):
+        left, right = tensor.inputs
+        is_asked = any(source.dtype is DType.float16 for source in arguments(left, "cast"))
+        if found := _narrowed(right, types.converts_float16 or is_asked):
+            return make(tensor.operation, left, narrow_panels(*found))
+    if isinstance(tensor.operation, Take) and (found := _narrowed(tensor.inputs[0], types.converts_float16)):
+        bits, dtype = found
+        if dtype is DType.float16:
+            return build.cast(make(Take(), constant(bits.view(np.float16)), tensor.inputs[1]), DType.float32)
+        taken = build.cast(make(Take(), constant(bits), tensor.inputs[1]), DType.uint32)
+        return make(Map("reinterpret", DType.float32), build.multiply(taken, 2**16))
+    return None
