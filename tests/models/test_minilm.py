@@ -31,7 +31,7 @@ def check(source, folder, feed, *options, **environment):
 def test_several_shapes_with_one_compilation(source, tmp_path):
     for lengths in [(1,), (12,), (131,), (40, 3, 17)]:
         check(source, tmp_path, tokens(*lengths), REGBLOCK_CACHE=str(tmp_path / "cache"))
-    assert len(list((tmp_path / "cache" / "programs").iterdir())) == 1
+    assert len(list((tmp_path / "cache" / "programs").glob("*.json"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -68,18 +68,19 @@ def entry_from_record(record: dict[str, Any], folder: Path) -> EntryPoint:
 def load_program(identity: object, device: Device, threads: int, compile: Callable[[], Compiled]) -> Program:
     """The program for whatever `identity` stands for. `compile` is called only if the cache can't serve it."""
     name = cache.key(compiler_identity(), identity, device.code_identity)
-    records = cache.read_record("programs", name) or {}
-    entries = {entry: entry_from_record(record, cache.path("libraries", "")) for entry, record in records.items()}
-    if entries and entries["run"].library.exists():
+    records = cache.read_record("programs", name)
+    if records and (library := cache.find("libraries", records["run"]["library"])):
+        entries = {entry: entry_from_record(record, library.parent) for entry, record in records.items()}
         weights_name = _weights_name(name, entries, device)
-        path = cache.path("weights", weights_name)
-        if (index := cache.read_record("weights", weights_name)) is not None and path.exists():
+        index, path = cache.read_record("weights", weights_name), cache.find("weights", weights_name)
+        if index is not None and path is not None:
             return device.load(entries["run"], map_weights(path, index), threads)
     compiled = compile()
     weights_name = _weights_name(name, compiled.entries, device)
-    with stage("Preparing weights"), cache.writing(path := cache.path("weights", weights_name)) as temporary:
-        index = write_weights(temporary, compiled.weights(device))
-    cache.write_record("weights", weights_name, index)
+    with stage("Preparing weights"):
+        weights, written = compiled.weights(device), []
+        path = cache.write("weights", weights_name, lambda file: written.append(write_weights(file, weights)))
+    cache.write_record("weights", weights_name, index := written[-1])
     cache.write_record("programs", name, {entry: entry_to_record(point) for entry, point in compiled.entries.items()})
     return device.load(compiled.entries["run"], map_weights(path, index), threads)
 

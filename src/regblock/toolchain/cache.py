@@ -1,63 +1,130 @@
-"""The on-disk cache. Entries are keyed by content and appear whole or not at all, so deleting any of them is safe."""
+"""The on-disk cache. Entries are keyed by content, so deleting any of them is safe.
 
+An entry is the file `KIND/NAME`, which appears whole or not at all, and beside it a seal: its size, time and hash.
+One that no longer matches its seal counts as missing. The seal's own time is that of the entry's last use.
+"""
+
+import errno
+import functools
 import hashlib
 import json
 import os
+import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
+from regblock.errors import ToolchainError
+from regblock.toolchain import upkeep
+from regblock.toolchain.upkeep import SEAL, WORKING
+
 # A file changed this recently could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2
+_ALWAYS_HASHED = 2**20  # bytes; larger entries are hashed only if their time has changed
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, *_NO_ROOM)
+_SPARE: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def folder() -> Path:
-    import platformdirs  # a built folder is loaded with only NumPy
-
-    return Path(os.environ.get("REGBLOCK_CACHE") or platformdirs.user_cache_dir("regblock")).absolute()
+    return Path(os.environ.get("REGBLOCK_CACHE") or platformdirs.user_cache_dir("regblock")).expanduser().absolute()
 
 
 def key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def path(kind: str, name: str) -> Path:
-    return folder() / kind / name
+def _hash(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-@contextmanager
-def writing(destination: Path) -> Iterator[Path]:
-    """Gives a temporary path, whose file takes the place of `destination` if the block ends normally."""
-    folder().mkdir(0o700, parents=True, exist_ok=True)
-    destination.parent.mkdir(0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=destination.parent) as private:
-        yield Path(private, destination.name)
-        Path(private, destination.name).replace(destination)
+def _check_private(place: Path) -> None:
+    """Code is loaded from here, so nobody else may be able to put any there."""
+    own, parent = place.stat(), place.parent.stat()
+    is_open = own.st_mode & 0o022 or (parent.st_mode & stat.S_IWOTH and not parent.st_mode & stat.S_ISVTX)
+    if is_open or not {own.st_uid, parent.st_uid} <= {os.geteuid(), 0}:
+        raise PermissionError(errno.EPERM, "other users can write to it")
+
+
+def find(kind: str, name: str) -> Path | None:
+    """The entry, unless it is missing or damaged."""
+    for root in (folder(), *(Path(spare.name) for spare in _SPARE)):
+        file, seal = root / kind / name, root / kind / f"{name}{SEAL}"
+        with suppress(OSError, ValueError):
+            _check_private(file.parent)
+            size, written, digest = seal.read_text().split()
+            status = file.stat()
+            is_untouched = status.st_size > _ALWAYS_HASHED and status.st_mtime_ns == int(written)
+            if status.st_size == int(size) and (is_untouched or _hash(file) == digest):
+                with suppress(OSError):
+                    os.utime(seal)
+                return file
+    return None
+
+
+def _write(root: Path, kind: str, name: str, make: Callable[[Path], object]) -> Path:
+    place = root / kind
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    place.mkdir(0o700, exist_ok=True)
+    _check_private(place)
+    with tempfile.TemporaryDirectory(prefix=WORKING, dir=place) as private:
+        file, seal = Path(private, name), Path(private, f"{name}{SEAL}")
+        make(file)
+        status = file.stat()
+        if status.st_size > _ALWAYS_HASHED:  # a power cut must not leave the right size and time on the wrong content
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        seal.write_text(f"{status.st_size} {status.st_mtime_ns} {_hash(file)}\n")
+        seal.replace(place / seal.name)  # first, so that no entry is ever left that upkeep can't see
+        file.replace(place / name)
+    upkeep.trim_if_due(root, status.st_size)
+    return place / name
+
+
+def write(kind: str, name: str, make: Callable[[Path], object]) -> Path:
+    """`make` writes the file. If the cache is read-only or full, it goes to a folder of this process's own."""
+    try:
+        return _write(folder(), kind, name, make)
+    except OSError as error:
+        if error.errno not in _NOT_WRITABLE:
+            raise
+        problem = f"can't write to the cache in {folder()} ({error.strerror})"
+    try:
+        if not _SPARE:
+            _SPARE.append(tempfile.TemporaryDirectory(prefix="regblock-"))
+        written = _write(Path(_SPARE[0].name), kind, name, make)
+    except OSError as error:
+        raise ToolchainError(f"{problem}, nor to a temporary folder ({error.strerror}); set REGBLOCK_CACHE") from error
+    _warn_once(f"{problem}, so compiled code is not kept; set REGBLOCK_CACHE to another folder")
+    return written
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def entry(kind: str, name: str, make: Callable[[Path], object]) -> Path:
-    """The entry's path. If it is missing, `make` is first asked to write it."""
-    destination = path(kind, name)
-    if not destination.exists():
-        with writing(destination) as temporary:
-            make(temporary)
-    return destination
+    return find(kind, name) or write(kind, name, make)
 
 
 def read_record(kind: str, name: str) -> Any:
     """None if the record is missing or damaged."""
-    try:
-        return json.loads(path(kind, f"{name}.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+    with suppress(FileNotFoundError, ValueError):
+        if file := find(kind, f"{name}.json"):
+            return json.loads(file.read_bytes())
+    return None
 
 
 def write_record(kind: str, name: str, record: Any) -> None:
-    with writing(path(kind, f"{name}.json")) as temporary:
-        temporary.write_text(json.dumps(record))
+    write(kind, f"{name}.json", lambda file: file.write_text(json.dumps(record)))
 
 
 def file_digest(file: Path) -> str:
@@ -67,8 +134,7 @@ def file_digest(file: Path) -> str:
     digest: str | None = read_record("digests", name)
     if digest is None:
         is_settled = time.time() - status.st_ctime > _SETTLED_SECONDS
-        with file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        digest = _hash(file)
         if is_settled:
             write_record("digests", name, digest)
     return digest

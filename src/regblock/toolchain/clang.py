@@ -1,5 +1,6 @@
 """Runs clang and lld from the `ziglang` wheel, for any architecture."""
 
+import errno
 import functools
 import importlib.util
 import os
@@ -56,6 +57,9 @@ def identity() -> str:
 
 def run(tool: str, *arguments: str | Path, source: str = "") -> str:
     done = subprocess.run([_zig_folder() / "zig", tool, *arguments], input=source, text=True, capture_output=True)
+    for code in (errno.ENOSPC, errno.EDQUOT) if done.returncode else ():
+        if os.strerror(code).lower() in done.stderr.lower():
+            raise OSError(code, os.strerror(code))
     if done.returncode:
         raise ToolchainError(f"{tool} failed with status {done.returncode}:\n{done.stderr[:4000]}")
     return done.stdout
