@@ -72,6 +72,7 @@ def guarded(target, cpu=None, caches=SMALL_CACHES):
     else:
         launcher, flags = emulator.command(architecture), ()
         launcher[2] = cpu or least_cpu(target) or launcher[2]
+        launcher += ["-L", "/"] * (architecture == host())  # another glibc's loader would find this host's libraries
     return Device(str(choice), architecture, caches, tuple(launcher), guard_pages=True, flags=flags)
 
 

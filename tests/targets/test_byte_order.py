@@ -1,0 +1,44 @@
+"""Every element type, in each way that ONNX stores a tensor, on a big-endian machine."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import regblock
+
+TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+
+
+def stored_model(path):
+    """For each type and storage, a Gather from a constant. No element reads the same with its bytes reversed."""
+    tensors, expected = [], []
+    for dtype in TYPES:
+        values = np.arange(37) % 3 == 0 if dtype == "bool" else (np.arange(37) * 259 + 1).astype(dtype)
+        for storage in ("raw", "typed", "external"):
+            name, values = f"{dtype}_{storage}", np.roll(values, 1)
+            tensor = numpy_helper.from_array(values, name)
+            if storage == "typed":
+                tensor = helper.make_tensor(name, tensor.data_type, values.shape, values)
+            elif storage == "external":
+                path.with_name(name).write_bytes(tensor.raw_data)
+                onnx.external_data_helper.set_external_data(tensor, name)
+                tensor.ClearField("raw_data")
+            tensors.append(tensor)
+            expected.append(values)
+    nodes = [helper.make_node("Gather", [each.name, "places"], [f"{each.name}_out"]) for each in tensors]
+    outputs = [helper.make_tensor_value_info(f"{each.name}_out", each.data_type, ["n"]) for each in tensors]
+    places = helper.make_tensor_value_info("places", onnx.TensorProto.INT64, ["n"])
+    graph = helper.make_graph(nodes, "stored", [places], outputs, tensors)
+    path.write_bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)]).SerializeToString())
+    return expected
+
+
+@pytest.mark.parametrize("target", ["z196", "z14"])
+def test_every_type_in_every_storage(tmp_path, target):
+    expected = stored_model(tmp_path / "model.onnx")
+    session = regblock.InferenceSession(tmp_path / "model.onnx", regblock.SessionOptions(target=target))
+    places = np.arange(37)[::-1] * 5 % 37
+    for actual, values in zip(session.run(None, {"places": places}), expected, strict=True):
+        assert actual.dtype == values.dtype
+        assert np.array_equal(actual, values[places]), values.dtype

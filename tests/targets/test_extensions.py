@@ -1,0 +1,69 @@
+"""With each extension off in turn, the best target that is left runs, and is right."""
+
+import numpy as np
+import pytest
+
+from regblock.compiler.graphs import generate_code
+from regblock.dtypes import DType
+from regblock.graph import build
+from regblock.runtime.cpu import detect_emulated
+from regblock.runtime.device import usable_targets
+from regblock.targets.registry import listing
+from regblock.targets.target import make_target
+from regblock.toolchain import clang
+from regblock.toolchain.architectures import ARCHITECTURES
+from tests.support.devices import guarded, hostile_rvv, sve
+from tests.support.graphs import assert_close, compiled, graph_of, noise, spec
+
+CHOICES = {
+    hostile_rvv(256, "zba", "zbb", "zfhmin", "zvfh"): "rvv+zba+zbb+zvfhmin+zvfh",
+    hostile_rvv(256, "zba", "zbb", "zvfhmin"): "rvv+zba+zbb+zvfhmin",
+    hostile_rvv(256, "zba", "zfh"): "rvv+zba",
+    hostile_rvv(256, "zbb"): "rvv+zbb",
+    "rv64,v=false": "rv64gc+zba+zbb",
+    "power9": "power9",
+    "power8": "power8",
+    "qemu": "z14+vxe2",
+    "qemu,vxeh2=off": "z14",
+    "qemu,vxeh=off,vxeh2=off": "z196",
+    sve(256): "sve+i8mm+bf16",
+    sve(128): "neon+dotprod+i8mm+bf16",
+    "a64fx": "sve",
+    "neoverse-n1": "neon+dotprod",
+    "Haswell,-fma": "x86-64",
+    "Haswell,-f16c": "x86-64",
+}
+INPUTS = spec(("m", 19), "float16"), spec((19, 37))
+
+
+def layer(x, weights):
+    product = build.matmul(build.cast(x, DType.float32), weights)
+    return product, build.cast(product, DType.float16), build.cast(product, DType.int32)
+
+
+@pytest.mark.parametrize(("cpu", "target"), CHOICES.items(), ids=CHOICES.values())
+def test_the_best_target_left_is_right(cpu, target):
+    device = guarded(target, cpu)
+    detected = detect_emulated(device.architecture, device.launcher)
+    assert str(usable_targets(device.architecture, detected)[-1]) == target
+    x, weights = noise(9, 19, dtype=np.float16), noise(19, 37)
+    product, half, whole = compiled(device, layer, *INPUTS)(x, weights)
+    assert_close(product, x.astype(float) @ weights)
+    assert np.array_equal(half, product.astype(np.float16))
+    assert np.array_equal(whole, product.astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("target", "present", "absent"),
+    [
+        ("rvv+zvfhmin", {"vfwcvt.f.f.v", "vfncvt.f.f.w", "vfmacc.vf"}, {"fence"}),
+        ("power10", {"xvcvhpsp", "xvcvsphp", "lxvl", "stxvl", "lxvp", "xvf32gerpp"}, {"sync", "lwsync"}),
+        ("z14", {"vll", "vstl", "vfmasb"}, {"cefbr", "cfebr"}),
+    ],
+)
+def test_the_instructions_that_each_is_for(target, present, absent):
+    machine, architecture = make_target(target), ARCHITECTURES[listing(target).architecture]
+    units = generate_code(graph_of(layer, *INPUTS), machine).units
+    words = {word for unit in units for word in clang.assembly(unit, architecture, machine.flags).split()}
+    assert present <= words
+    assert not absent & words
