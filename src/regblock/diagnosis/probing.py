@@ -7,7 +7,7 @@ from regblock.runtime.cores import cache_sizes
 from regblock.runtime.device import choose_device, place_of, requested_target, usable_targets
 from regblock.runtime.native import usable_cores
 from regblock.targets.records import record_for_core
-from regblock.targets.registry import LISTINGS, Choice
+from regblock.targets.registry import Choice, ranked
 
 
 def probe(target: str | None = None) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def probe(target: str | None = None) -> dict[str, Any]:
     architecture, launcher, cpu = place_of(requested)
     usable = {each.listing: each for each in usable_targets(architecture, cpu)}
     chosen, rows = None, []
-    for listing in (each for each in reversed(LISTINGS) if each.architecture in (None, architecture.name)):
+    for listing in reversed(ranked(architecture.name, cpu.vector_bits)):
         choice = requested if requested and requested.listing == listing else usable.get(listing, Choice(listing))
         if missing := cpu.lacks(choice.needs):
             status, reason = "refused", f"{', '.join(missing)} can't be used"

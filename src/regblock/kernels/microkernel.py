@@ -1,6 +1,6 @@
 """The innermost level of a matrix product: tiles of accumulators, held in registers across K."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from regblock.kernels.operands import Sink, Strided, stored_in
@@ -57,11 +57,14 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
     left, right = operands.left, operands.right
     ahead = Variable(operands.ahead)
 
-    def step(k: Index) -> None:
+    def load(k: Index) -> tuple[Iterable[Value], Iterable[Value]]:
+        """Operands are loaded as they are used, unless the tile wants them early."""
         lefts = instruction.load_left([left.at((row, k), 0).pointer for row in range(tile.rows)])
         panels = (right.at(k, panel).pointer for panel in range(tile.panels))
-        rights: Iterator[Value] | list[Value]
         rights = (vector for panel in panels for vector in instruction.load_right(panel, tile.vectors))
+        return list(lefts) if "left" in tile.early else lefts, list(rights) if "right" in tile.early else rights
+
+    def step(lefts: Iterable[Value], rights: Iterable[Value]) -> None:
         if len(accumulators) > 1:
             rights = list(rights)
         for row, a in zip(accumulators, lefts, strict=True):
@@ -71,14 +74,19 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
 
     unrolled = depth // tile.unroll * tile.unroll
     with loop(0, unrolled, tile.unroll) as k:
+        waiting = []
         for offset in range(tile.unroll):
-            step(k + offset)
+            waiting.append(load(k + offset))
+            if len(waiting) > bool(tile.early):
+                step(*waiting.pop(0))
+        for loaded in waiting:
+            step(*loaded)
         for _ in range(prefetches_per_iteration(tile) * tile.prefetch):
             prefetch(ahead.get())
             ahead.set(ahead.get() + operands.ahead_step)
     if tile.unroll > 1:
         with loop(unrolled, depth) as k:
-            step(k)
+            step(*load(k))
     for block, row in enumerate(accumulators):
         for vector, accumulator in enumerate(row):
             for offset, sums in enumerate(instruction.extract(accumulator)):

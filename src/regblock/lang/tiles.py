@@ -77,6 +77,7 @@ class Tile(Static):
     """The accumulators held across K: `rows` by `panels` panels, each `vectors` vectors wide.
 
     `unroll` steps of K make one iteration. With `prefetch`, each iteration also fetches a part of the next panel.
+    The operands in `early`, "left" and "right", are loaded a step before their use, into registers of their own.
     """
 
     instruction: TileInstruction
@@ -85,6 +86,7 @@ class Tile(Static):
     panels: int = 1
     unroll: int = 1
     prefetch: bool = False
+    early: tuple[str, ...] = ()
 
     @property
     def packs_left(self) -> bool:

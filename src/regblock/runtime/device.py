@@ -11,7 +11,7 @@ from regblock.runtime.cpu import Cpu, detect, detect_emulated
 from regblock.runtime.native import NativeProgram
 from regblock.runtime.program import EntryPoint, Program
 from regblock.targets.records import record_for_core
-from regblock.targets.registry import LISTINGS, Choice, parse_target
+from regblock.targets.registry import Choice, parse_target, ranked
 from regblock.toolchain import emulator
 from regblock.toolchain.architectures import ARCHITECTURES, Architecture, host
 from regblock.variants import EXACT, Settings
@@ -50,7 +50,7 @@ class Device:
 
 def usable_targets(architecture: Architecture, cpu: Cpu) -> list[Choice]:
     """Weakest first, each with the optional extensions that the CPU allows."""
-    listed = (each for each in LISTINGS if each.architecture in (None, architecture.name) and not cpu.lacks(each.needs))
+    listed = (each for each in ranked(architecture.name, cpu.vector_bits) if not cpu.lacks(each.needs))
     return [Choice(each).extended(cpu.extensions.__contains__) for each in listed]
 
 

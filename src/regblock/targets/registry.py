@@ -85,6 +85,12 @@ LISTINGS = (
 )
 
 
+def ranked(architecture: str, vector_bits: int | None) -> list[Listing]:
+    """An architecture's listings, weakest first. SVE at NEON's width is the weaker: NEON's tiles need fewer loads."""
+    listed = [each for each in LISTINGS if each.architecture in (None, architecture)]
+    return sorted(listed, key=lambda each: vector_bits == 128 and each.name == "neon")
+
+
 def parse_target(name: str) -> Choice:
     base, *added = (part.strip() for part in name.lower().split("+"))
     found = next((candidate for candidate in LISTINGS if candidate.name == base), None)
