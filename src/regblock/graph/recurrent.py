@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.core import Composite, Operation, Tensor, make
+from regblock.graph.layout import Convert, PanelLayout
 from regblock.shapes.polynomial import Shape
 
 Kind = Literal["RNN", "GRU", "LSTM"]
@@ -45,6 +46,15 @@ class Cell:
     @property
     def states(self) -> int:
         return 2 if self.kind == "LSTM" else 1
+
+    @property
+    def gates(self) -> int:
+        return GATES[self.kind]
+
+    @property
+    def resets_first(self) -> bool:
+        """Whether it is a GRU whose candidate needs a second product, after the reset gate is known."""
+        return self.kind == "GRU" and not self.linear_before_reset
 
     @property
     def is_plain(self) -> bool:
@@ -90,19 +100,15 @@ class Recurrent(Composite):
         bias = build.reshape(build.add(given.input_bias, bias), (directions * columns,))
         weights = build.transpose(build.reshape(given.input_weights, (directions * columns, width)), (1, 0))
         projected = build.reshape(build.add(build.matmul(given.x, weights), bias), (steps, batch, directions, columns))
-        # The candidate of a GRU that resets first needs a product of its own.
-        split = columns - hidden if cell.kind == "GRU" and not cell.linear_before_reset else columns
-        matrix = build.move_axis(given.hidden_weights, 1, 2)
-        parts = [build.slice_axis(matrix, 2, 0, split)]
-        parts += [build.slice_axis(matrix, 2, split, hidden)] if split != columns else []
+        packed = make(Convert(PanelLayout()), build.move_axis(given.hidden_weights, 1, 2))
         extra = given.peepholes if cell.kind == "LSTM" else late_bias
-        return make(Recurrence(cell), projected, given.initial_hidden, given.initial_cell, given.lengths, extra, *parts)
+        return make(Recurrence(cell), projected, given.initial_hidden, given.initial_cell, given.lengths, extra, packed)
 
 
 @dataclass(frozen=True)
 class Recurrence(Operation):
     """Gives what `Recurrent` does. Its inputs are the projected inputs (T, B, D, G * H), the two initial states, the
-    lengths, an LSTM's peepholes or a GRU's candidate bias, and the hidden weights as one or two (D, H, columns)."""
+    lengths, an LSTM's peepholes or a GRU's candidate bias, and the hidden weights (D, H, G * H) in panels."""
 
     cell: Cell
 

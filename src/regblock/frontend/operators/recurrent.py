@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
@@ -62,10 +61,11 @@ def _layer(
     input_forget: int = 0,
     layout: int = 0,
     linear_before_reset: int = 0,
-    output_sequence: Any = None,
 ) -> list[Tensor]:
     if direction not in _DIRECTIONS or x.rank != 3 or r.rank != 3 or not x.dtype.is_float:
         raise ValueError(f"X and R must be floats with 3 axes, and the direction one of {', '.join(_DIRECTIONS)}")
+    if (linear_before_reset and kind != "GRU") or ((initial_c or peepholes) and kind != "LSTM"):
+        raise ValueError("they belong to another kind of layer")
     directions, dtype, working = len(_DIRECTIONS[direction]), x.dtype, x.dtype.arithmetic
     functions = _activations(kind, directions, activations, activation_alpha, activation_beta)
     flags = bool(input_forget), bool(linear_before_reset), lengths is not None, peepholes is not None
@@ -82,10 +82,8 @@ def _layer(
             name, build.move_axis(tensor, 0, 1) if tensor and layout else tensor, (directions, batch, hidden)
         )
 
-    bias, lengths = (
-        operand("B", bias, (directions, 2 * columns)),
-        operand("sequence_lens", lengths, (batch,), DType.int64),
-    )
+    bias = operand("B", bias, (directions, 2 * columns))
+    lengths = operand("sequence_lens", lengths, (batch,), DType.int64)
     if cell.has_lengths:  # a negative length would count from the end, so it is moved out of range
         lengths = build.checked_index(
             build.select(build.less(lengths, 0), build.subtract(lengths, steps + 1), lengths), steps + 1
