@@ -18,8 +18,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from regblock.errors import ToolchainError
 from regblock.toolchain import upkeep
 from regblock.toolchain.upkeep import SEAL, WORKING
@@ -33,6 +31,8 @@ _SPARE: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def folder() -> Path:
+    import platformdirs  # not at the top, because a built folder is loaded with only NumPy
+
     return Path(os.environ.get("REGBLOCK_CACHE") or platformdirs.user_cache_dir("regblock")).expanduser().absolute()
 
 
