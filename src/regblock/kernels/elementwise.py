@@ -11,7 +11,6 @@ from regblock.dtypes import DType
 from regblock.kernels import math, trigonometry
 from regblock.lang import (
     Literal,
-    Running,
     Value,
     Variable,
     absolute,
@@ -82,17 +81,16 @@ def _shift(shift: Callable[[Value, Value], Value], a: Value, count: Value) -> Va
 
 def _checked_index(index: Value, extent: Value) -> Value:
     """An index that is out of range fails the request, and becomes 0 so that the step can end safely."""
-    outside = (index < -extent) | (index >= extent)
-    failed, offender = outside, index
-    if outside.span is not None:
-        lowest, highest = (Running(name, DType.int64, outside.span.lanes) for name in ("minimum", "maximum"))
-        lowest.include(select(outside, index, 0))
-        highest.include(select(outside, index, -1))
-        low, high = lowest.result(), highest.result()
-        failed, offender = (low < 0) | (high >= 0), select(low < 0, low, high)
-    with when(failed):
-        support("bad_index", offender, across_lanes("maximum", padded(extent, 0)) if extent.span else extent)
-    return select(outside, 0, select(index < 0, index + extent, index))
+    position = select(index < 0, index + extent, index)
+    outside = (position < 0) | (position >= extent)
+    with when(math.any_lane(outside)):
+        worst = _largest(select(outside, index, DType.int64.limits[0]))
+        support("bad_index", worst, _largest(extent))
+    return select(outside, 0, position)
+
+
+def _largest(value: Value) -> Value:
+    return across_lanes("maximum", padded(value, DType.int64.limits[0])) if value.span else value
 
 
 def rounded(value: Value, dtype: DType) -> Value:

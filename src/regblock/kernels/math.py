@@ -13,6 +13,7 @@ from regblock.lang import (
     Number,
     Value,
     absolute,
+    across_lanes,
     convert,
     equal,
     is_nan,
@@ -20,6 +21,7 @@ from regblock.lang import (
     math_library,
     maximum,
     multiply_add,
+    padded,
     reinterpret,
     select,
     typed,
@@ -61,6 +63,10 @@ def float32_form_of(name: str) -> Callable[[Callable[[Value], Value]], Callable[
         return function
 
     return decorate
+
+
+def any_lane(condition: Value) -> Value:
+    return across_lanes("add", padded(convert(condition, DType.int32), 0)) > 0 if condition.span else condition
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

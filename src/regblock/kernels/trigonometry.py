@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from regblock.dtypes import DType
-from regblock.kernels.math import WIDE_ROUNDER, float32_form_of, from_library, polynomial, with_sign_of
-from regblock.lang import Running, Value, Variable, absolute, convert, multiply_add, select, when
+from regblock.kernels.math import WIDE_ROUNDER, any_lane, float32_form_of, from_library, polynomial, with_sign_of
+from regblock.lang import Value, Variable, absolute, convert, multiply_add, select, when
 
 # Taylor's series in the square, which reach float32's precision within an eighth of a turn, or its half's tangent.
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)]
@@ -27,12 +27,7 @@ def _periodic(name: str, x: Value, choose: Callable[[Value, Value, Value], Value
     rest = convert(multiply_add(turns, -_QUARTER_LOW, multiply_add(turns, -_QUARTER_HIGH, wide)), DType.float32)
     square, quarters = rest * rest, convert(convert(turns, DType.float32), DType.int32)
     result = Variable(choose(quarters, rest * polynomial(square, _SINE), polynomial(square, _COSINE)))
-    huge = select(absolute(x) > _LARGEST_ANGLE, absolute(x), 0.0)
-    if x.span is not None:
-        total = Running("add", x.dtype, x.span.lanes)
-        total.include(huge)
-        huge = total.result()
-    with when(huge > 0.0):
+    with when(any_lane(absolute(x) > _LARGEST_ANGLE)):
         result.set(from_library(name, x))
     return result.get()
 

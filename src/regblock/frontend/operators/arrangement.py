@@ -39,9 +39,12 @@ def pad(
     before: list[Extent] = [0] * x.rank
     after = list(before)
     for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
-        before[axis], after[axis] = extents.maximum(low, 0), extents.maximum(high, 0)
-        kept = x.shape[axis] + extents.minimum(low, 0) + extents.minimum(high, 0)
-        constraints().require(extents.at_most(0, kept), "more is cropped than the axis of {} holds", x.shape[axis])
+        size = x.shape[axis]
+        constraints().require(extents.at_most(0, size + low + high), "more is cropped than an axis of {} holds", size)
+        left = size + extents.minimum(low, 0) + extents.minimum(high, 0)  # if negative, the padding is cropped too
+        kept, total = _at_least_zero(left, low, high), _at_least_zero(size + low + high, low, high)
+        before[axis] = extents.maximum(low + left - kept, 0)
+        after[axis] = total - kept - before[axis]
         x = build.slice_axis(x, axis, extents.maximum(-low, 0), kept)
     if mode == "constant":
         return build.pad(x, tuple(before), tuple(after), 0 if value is None else value)
@@ -50,17 +53,25 @@ def pad(
     return x
 
 
+def _at_least_zero(extent: Extent, *amounts: Extent) -> Extent:
+    """With unknown amounts the result is one atom, since a sum on each axis would multiply the terms of the strides."""
+    is_plain = extents.static(amounts) is not None and constraints().assume(extents.at_most(0, extent))
+    return extent if is_plain else extents.maximum(extent, 0)
+
+
 def _extended(
     x: Tensor, axis: int, before: Extent, after: Extent, inside: Callable[[Tensor, Extent], Tensor]
 ) -> Tensor:
-    """Only the borders are gathered."""
+    """If the borders are fixed, only they are gathered."""
     size = x.shape[axis]
     constraints().require(extents.either(extents.less(0, size), extents.equal(before + after, 0)), "the axis is empty")
 
-    def border(start: Extent, count: Extent) -> Tensor:
+    def part(start: Extent, count: Extent) -> Tensor:
         return take(x, inside(build.add(build.iota((count,), 0), start), size), axis)
 
-    return build.concat([border(-before, before), x, border(size, after)], axis)
+    if isinstance(before + after, int):
+        return build.concat([part(-before, before), x, part(size, after)], axis)
+    return part(-before, before + size + after)
 
 
 @operator("Tile")

@@ -3,6 +3,7 @@
 from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.frontend.operators.indexing import along_axis, take
+from regblock.frontend.operators.reductions import position_of
 from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, operator
 from regblock.graph import build
@@ -16,8 +17,11 @@ from regblock.shapes.polynomial import Shape
 def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     axis, (count,) = build.axis_of(axis, x.rank), extents_of(k if isinstance(k, Tensor) else [k], SIZES)
     constraints().require(extents.at_most(count, x.shape[axis]), "k is {}, but the axis has {}", count, x.shape[axis])
-    keys = sorting_keys(build.move_axis(x, axis, -1), descending=bool(largest))
-    indices = build.move_axis(make(Sort(count), keys), -1, axis)
+    if count == 1 and largest:
+        indices = position_of("maximum", x, axis)
+    else:
+        keys = sorting_keys(build.move_axis(x, axis, -1), descending=bool(largest))
+        indices = build.move_axis(make(Sort(count), keys), -1, axis)
     return along_axis(x, axis, indices), indices
 
 
