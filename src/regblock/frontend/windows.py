@@ -32,10 +32,14 @@ def split_padding(total: Extent, auto_pad: str) -> tuple[Extent, Extent]:
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
+def one_of(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ModelError(f"{name} can't be {value!r}")
+    return value
+
+
 def is_same_size(auto_pad: str) -> bool:
-    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"auto_pad can't be {auto_pad!r}")
-    return auto_pad.startswith("SAME")
+    return one_of("auto_pad", auto_pad, "", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER").startswith("SAME")
 
 
 def read_window(

@@ -1,13 +1,17 @@
 """Convolution and pooling. Their images are channels-last, (batch, *spatial, channels); a transposed view is free."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from regblock.dtypes import DType
 from regblock.graph import build
-from regblock.graph.core import Composite, Tensor, make
-from regblock.graph.movement import View
+from regblock.graph.arithmetic import Contract, Map
+from regblock.graph.core import Composite, Operation, Tensor, make
+from regblock.graph.layout import Layout
+from regblock.graph.movement import Concat, Pad, View
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent, Shape
+from regblock.toom_cook import Filtering
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -16,6 +20,16 @@ def channels_last(x: Tensor) -> Tensor:
 
 def channels_first(x: Tensor) -> Tensor:
     return build.move_axis(x, -1, 1)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether a channels-first tensor will lie channels-last in memory, as those downstream of a window do."""
+    while x.rank > 2 and isinstance(x.operation, Map | Concat | Pad):
+        whole = (each for each in x.inputs if not (isinstance(each.operation, View) and each.operation.repeats))
+        if (source := next(whole, None)) is None:
+            return False
+        x = source
+    return x.rank > 2 and isinstance(x.operation, View) and x.operation.steps[1][-1:] == (1,)
 
 
 def reach(taps: Extent, dilation: int) -> Extent:
@@ -35,6 +49,11 @@ class Window:
     dilations: tuple[int, ...]
     before: Shape
     output: Shape
+
+    @staticmethod
+    def pointwise(image: Shape) -> "Window":
+        ones = (1,) * len(image)
+        return Window(ones, ones, ones, (0,) * len(image), image)
 
     @property
     def rank(self) -> int:
@@ -68,6 +87,37 @@ class Window:
 
 
 @dataclass(frozen=True)
+class PatchLayout(Layout):
+    """The image itself stands for the matrix of its patches. Only the left operand of a product can be like this."""
+
+
+@dataclass(frozen=True)
+class Unfold(Composite):
+    """An image's patches as matrices, (groups, pixels, taps * channels), without the first axis if there is one group.
+
+    The second input is the scalar that padding reads as.
+    """
+
+    window: Window
+    groups: int = 1
+    layout: ClassVar[Layout] = PatchLayout()
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        x, window = inputs[0], self.window
+        pixels, channels = x.shape[0] * extents.product(window.output), extents.floor_divide(x.shape[-1], self.groups)
+        return (self.groups, pixels, window.taps * channels)[self.groups == 1 :], x.dtype
+
+    def of_patches(self, patches: Tensor, x: Tensor) -> Tensor:
+        """The result, given the image's windows in the order of `Window.patches`."""
+        shape, channels = self.result(x)[0], extents.floor_divide(x.shape[-1], self.groups)
+        grouped = build.reshape(patches, (shape[-2], self.window.taps, self.groups, channels))
+        return build.reshape(build.move_axis(grouped, 2, 0), shape)
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        return self.of_patches(self.window.patches(*inputs), inputs[0])
+
+
+@dataclass(frozen=True)
 class Convolution(Composite):
     """Of an image and weights of shape (*kernel, channels per group, filters), with zeros as padding."""
 
@@ -78,22 +128,42 @@ class Convolution(Composite):
         x, weights = inputs
         return (x.shape[0], *self.window.output, weights.shape[-1]), x.dtype
 
+    @staticmethod
+    def is_depthwise(tensor: Tensor) -> bool:
+        """Whether each channel of the result comes from that channel alone."""
+        x, weights = tensor.inputs
+        return weights.shape[-2] == 1 and weights.shape[-1] == x.shape[-1]
+
+    @property
+    def unfold(self) -> Unfold:
+        return Unfold(self.window, self.groups)
+
     def matrices(self, weights: Tensor) -> Tensor:
-        """The weights as the right operands of one product for each group: (groups, taps * channels, filters)."""
+        """The weights as the right operand for `Unfold`."""
         depth, filters = self.window.taps * weights.shape[-2], extents.floor_divide(weights.shape[-1], self.groups)
+        if self.groups == 1:
+            return build.reshape(weights, (depth, filters))
         return build.move_axis(build.reshape(weights, (depth, self.groups, filters)), 1, 0)
 
-    def of_patches(self, patches: Tensor, weights: Tensor) -> Tensor:
-        """The result, given the image's windows as `Window.patches` lays them out."""
-        shape, right = self.result(patches, weights)[0], self.matrices(weights)
-        pixels = extents.product(shape[:-1])
-        grouped = build.reshape(patches, (pixels, self.window.taps, self.groups, weights.shape[-2]))
-        left = build.reshape(build.move_axis(grouped, 2, 0), (self.groups, pixels, right.shape[1]))
-        return build.reshape(build.move_axis(build.matmul(left, right), 0, 1), shape)
+    def image_of(self, product: Tensor, shape: Shape) -> Tensor:
+        """The product of `Unfold` and `matrices`, in the result's `shape`."""
+        return build.reshape(product if self.groups == 1 else build.move_axis(product, 0, 1), shape)
 
     def expand(self, *inputs: Tensor) -> Tensor:
         x, weights = inputs
-        return self.of_patches(self.window.patches(x, 0), weights)
+        patches = make(self.unfold, x, build.as_tensor(0, x.dtype))
+        return self.image_of(make(Contract(), patches, self.matrices(weights)), self.result(*inputs)[0])
+
+
+@dataclass(frozen=True)
+class WinogradConvolution(Operation):
+    """A convolution whose weights have been transformed and packed: (points, parts * channels, filters)."""
+
+    window: Window
+    filterings: tuple[Filtering, ...]
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return Convolution(self.window).result(*inputs)
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,13 @@ class Lowering:
             self.produce(buffer)
         self.plan.actions.append(step)
 
-    def defer(self, tensor: Tensor, shape: Shape, call: Callable[[Output], tuple[Any, ...]]) -> Lazy:
-        """The result of a kernel that takes an epilogue. `call` gets an output of `shape`."""
+    def defer(
+        self, tensor: Tensor, shape: Shape, call: Callable[[Output], tuple[Any, ...]], order: Order | None = None
+    ) -> Lazy:
+        """The result of a kernel that takes an epilogue. `call` gets an output of `shape`, stored in `order`."""
+        if order is not None:
+            stored, logical = permutation(shape, order).shape, restoration(shape, order)
+            return self.defer(tensor, stored, lambda output: call(output.viewed(logical))).viewed(logical)
         result = self.allocate(shape, tensor.dtype)
         assert result.buffer is not None
         self._deferred[result.buffer] = Producer(shape, tensor.origin, call)

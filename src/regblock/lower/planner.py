@@ -10,6 +10,7 @@ from regblock.graph.core import Graph, Tensor, consumers, in_order
 from regblock.graph.layout import RowMajor, layout_of
 from regblock.graph.movement import Reshape, Take, View
 from regblock.graph.sources import Input, Symbolic
+from regblock.graph.windows import Unfold
 from regblock.lang.machine import Machine
 from regblock.lower.fusion import Lazy
 from regblock.lower.lowering import Lowering, rule_for
@@ -88,7 +89,9 @@ def _preparable(order: Sequence[Tensor]) -> set[Tensor]:
         varies = isinstance(tensor.operation, Input | Draw) or leaves(tensor.operation, Polynomial)
         if not varies and fixed.issuperset(tensor.inputs):
             fixed.add(tensor)
-    return {each for each in fixed if each.inputs and not isinstance(each.operation, Map | View | Reshape | Take)}
+    return {
+        each for each in fixed if each.inputs and not isinstance(each.operation, Map | View | Reshape | Take | Unfold)
+    }
 
 
 def _shared(order: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:

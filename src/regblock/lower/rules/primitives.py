@@ -64,14 +64,17 @@ def _take(lowering: Lowering, tensor: Tensor, operation: Take) -> Lazy:
     )
 
 
+def _gathers(lazy: Lazy) -> bool:
+    return any(each.function == "take" for each in lazy.program.instructions)
+
+
 @lowers(View)
 def _view(lowering: Lowering, tensor: Tensor, view: View) -> Lazy:
     (source,) = tensor.inputs
     lazy = lowering.values[source]
     is_repeated = view.repeats and (lazy.loads or lazy.cost > _INDEX_ARITHMETIC_COST)
     is_last_chance_to_fuse = lowering.can_fuse(lazy) and not lowering.can_fuse(lazy.viewed(view))
-    gathers = any(each.function == "take" for each in lazy.program.instructions)
-    is_turned_gather = gathers and not keeps_innermost(
+    is_turned_gather = _gathers(lazy) and not keeps_innermost(
         view.shape, order_of(lowering.allocate(source.shape, source.dtype).viewed(view))
     )
     if is_repeated or is_turned_gather or (is_last_chance_to_fuse and not lazy.stored):
@@ -140,9 +143,9 @@ def _reduce(lowering: Lowering, tensor: Tensor, operation: Reduce) -> Lazy:
     assert merged is not None and result.buffer is not None
 
     def unit_strides(axis: int) -> int:
-        return sum(
-            operand.strides[axis] == 1 for operand in merged.operands if operand.buffer and operand.shape[axis] != 1
-        )
+        """In a gather, a counter with a step of 1 stands for adjacent elements too."""
+        read = (operand for operand in merged.operands if operand.buffer or _gathers(merged))
+        return sum(operand.strides[axis] == 1 for operand in read if operand.shape[axis] != 1)
 
     kernel = reduce_columns if unit_strides(len(kept) - 1) > unit_strides(-1) else reduce_rows
     lowering.step((*lazy.origins, tensor.origin), kernel, operation.function, kept, reduced, merged, result)

@@ -6,13 +6,15 @@ from regblock.dtypes import DType
 from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
-from regblock.kernels.gemm import Matrix, Packed, Unpacked, gemm
+from regblock.graph.windows import Unfold
+from regblock.kernels.gemm import Packed, Unpacked, gemm
 from regblock.kernels.pack import pack_matrices
 from regblock.lang import Tile
 from regblock.lower.binding import Retyped
 from regblock.lower.fusion import Lazy, Output
 from regblock.lower.lowering import Lowering, lowers
 from regblock.lower.plan import Stored, standing_for
+from regblock.lower.rules.convolution import left_operand
 from regblock.shapes import extents, strides
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Shape
@@ -73,9 +75,10 @@ def _interpret(lowering: Lowering, tensor: Tensor, operation: Interpret) -> Lazy
 @lowers(Contract)
 def _contract(lowering: Lowering, tensor: Tensor, operation: Contract) -> Lazy:
     left, right = tensor.inputs
-    rows, panels = standing_for(Matrix, lowering.strided(left)), right_operand(lowering, right)
+    rows, panels = left_operand(lowering, left), right_operand(lowering, right)
 
     def call(output: Output) -> tuple[Any, ...]:
         return gemm, *tiles_for(lowering, right), (*left.shape, right.shape[-1]), rows, panels, output
 
-    return lowering.defer(tensor, tensor.shape, call)
+    is_grouped = isinstance(left.operation, Unfold) and left.rank == 3  # the groups are parts of each pixel
+    return lowering.defer(tensor, tensor.shape, call, (1, 0, 2) if is_grouped else None)

@@ -1,0 +1,142 @@
+"""Export convolutional models to ONNX, each with inputs of several shapes.
+
+    python benchmarks/export_vision.py FOLDER [NAME ...]
+
+Writes FOLDER/NAME/model.onnx, and FOLDER/NAME/CASE.npz for each input. Needs torch, transformers and onnxscript.
+Models that are built from a configuration have seeded random weights.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+Shape = tuple[int, ...]
+
+
+class Outputs(nn.Module):
+    """The named outputs of a transformers model."""
+
+    def __init__(self, model: nn.Module, *names: str) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = self.model(x)
+        return tuple(result[name] for name in self.names)
+
+
+def _double(channels: int, filters: int) -> nn.Module:
+    layers = (
+        (nn.Conv2d(each, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU()) for each in (channels, filters)
+    )
+    return nn.Sequential(*(layer for group in layers for layer in group))
+
+
+class UNet(nn.Module):
+    """Its lower levels grow by transposed convolution, and its top level by interpolation."""
+
+    def __init__(self, widths: Shape = (32, 64, 128, 256)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(_double, (3, *widths), widths))
+        top = nn.Sequential(nn.Conv2d(widths[1], widths[0], 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+        self.grow = nn.ModuleList([top, *(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[1:-1])])
+        self.up = nn.ModuleList(_double(2 * width, width) for width in widths[:-1])
+        self.head = nn.Conv2d(widths[0], 4, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips = []
+        for level, block in enumerate(self.down):
+            skips.append(x := block(functional.max_pool2d(x, 2) if level else x))
+        for level in reversed(range(len(self.up))):
+            x = self.up[level](torch.cat([skips[level], self.grow[level](x)], 1))
+        return self.head(x)
+
+
+def _seasoned(model: nn.Module, *shape: int) -> nn.Module:
+    """Gives random weights the sizes and batch statistics that training would, so that activations stay near 1."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d):
+            layer.reset_parameters()
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    with torch.no_grad():
+        model.train()(torch.randn(4, *shape))
+    return model
+
+
+def _classifier(config: transformers.PretrainedConfig) -> nn.Module:
+    config.num_labels = 1000
+    return _seasoned(Outputs(transformers.AutoModelForImageClassification.from_config(config), "logits"), 3, 96, 96)
+
+
+def _pretrained(kind: type, name: str, *outputs: str) -> nn.Module:
+    return Outputs(kind.from_pretrained(name), *outputs)
+
+
+def _vocoder() -> nn.Module:
+    config = transformers.SpeechT5HifiGanConfig(upsample_initial_channel=256, normalize_before=False)
+    return _seasoned(transformers.SpeechT5HifiGan(config), 4, 80)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The axes in which `cases` differ are symbolic. `is_traced` picks PyTorch's older exporter."""
+
+    build: Callable[[], nn.Module]
+    cases: dict[str, Shape]
+    is_traced: bool = False
+
+
+_IMAGES = {"b1": (1, 3, 224, 224), "b2small": (2, 3, 96, 160)}
+RECIPES = {
+    "detr": Recipe(
+        lambda: _pretrained(transformers.DetrForObjectDetection, "facebook/detr-resnet-50", "logits", "pred_boxes"),
+        {"b1": (1, 3, 256, 320), "b2small": (2, 3, 130, 97)},
+        is_traced=True,
+    ),
+    "resnet18": Recipe(
+        lambda: _pretrained(transformers.AutoModelForImageClassification, "microsoft/resnet-18", "logits"),
+        _IMAGES,
+        True,
+    ),
+    "dinov2-small": Recipe(
+        lambda: _pretrained(transformers.AutoModel, "facebook/dinov2-small", "last_hidden_state"),
+        {"b1": (1, 3, 224, 224), "b2small": (2, 3, 98, 154)},
+        is_traced=True,
+    ),
+    "mobilenet-v2": Recipe(lambda: _classifier(transformers.MobileNetV2Config(tf_padding=False)), _IMAGES),
+    "convnext": Recipe(
+        lambda: _classifier(transformers.ConvNextConfig(depths=[2, 2, 4, 2], layer_scale_init_value=0.5)), _IMAGES, True
+    ),
+    "unet": Recipe(lambda: _seasoned(UNet(), 3, 32, 32), {"b1": (1, 3, 160, 160), "b2small": (2, 3, 40, 72)}, True),
+    "hifigan": Recipe(_vocoder, {"b1": (1, 40, 80), "b2small": (2, 9, 80)}, True),
+}
+
+
+def export(recipe: Recipe, folder: Path) -> None:
+    torch.manual_seed(0)
+    shapes = list(recipe.cases.values())
+    free = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    if recipe.is_traced:
+        options = {"dynamo": False, "opset_version": 17, "dynamic_axes": {"x": {axis: f"x{axis}" for axis in free}}}
+    else:
+        options = {"dynamic_shapes": (dict.fromkeys(free, torch.export.Dim.DYNAMIC),), "external_data": False}
+    folder.mkdir(parents=True, exist_ok=True)
+    example = (torch.randn(shapes[-1]),)
+    torch.onnx.export(
+        recipe.build().eval(), example, folder / "model.onnx", input_names=["x"], verbose=False, **options
+    )
+    for case, shape in recipe.cases.items():
+        np.savez(folder / f"{case}.npz", x=np.random.default_rng(0).standard_normal(shape, dtype=np.float32))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or RECIPES:
+        export(RECIPES[name], Path(sys.argv[1], name))

@@ -1,0 +1,243 @@
+"""Convolution by Winograd's minimal filtering, with no intermediate larger than a cache block.
+
+A task transforms a block of image tiles. For each group of filters, it multiplies them by the transformed weights, with
+one matrix product for each point, and transforms the sums back. With dilation, a tile takes every so many pixels.
+
+A transform mixes a tile's pixels, so one NaN or infinity would spoil outputs whose windows don't hold it. A result
+that is not finite therefore sends the request to the general code, which convolves directly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from regblock.kernels.block import CACHE_LINE, Rows, Sums, stage_left, sums_size, sweep
+from regblock.kernels.operands import Sink, Strided, stored_in
+from regblock.kernels.pack import Panels
+from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.kernels.windows import Axis
+from regblock.kernels.winograd_transforms import CHANNEL_BLOCK, staging, transform_input, transform_output
+from regblock.lang import (
+    Index,
+    Pointer,
+    Running,
+    Tile,
+    Value,
+    ceiling_divide,
+    dynamic,
+    equal,
+    index_variable,
+    is_nan,
+    kernel,
+    leave_kernel,
+    loop,
+    machine,
+    maximum,
+    minimum,
+    parallel,
+    round_up,
+    select,
+    select_pointer,
+    shared_kernel,
+    strips,
+    support,
+    when,
+)
+from regblock.toom_cook import Filtering
+
+_FEWEST_ROWS = 24  # image tiles in a block: enough arithmetic for each weight to hide fetching it
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`weights` are in panels: one matrix of (`depth`, filters) for each point."""
+
+    filterings: tuple[Filtering, ...]
+    axes: tuple[Axis, ...]
+    batch: Index
+    channels: Index
+    filters: Index
+    image: Strided
+    weights: Pointer
+
+    @property
+    def points(self) -> Index:
+        return size_of([each.points for each in self.filterings])
+
+    @property
+    def parts(self) -> list[Index]:
+        """For each axis, its segments and then its phases."""
+        return [count for each, axis in self.pairs for count in (each.segments, axis.stride)]
+
+    @property
+    def depth(self) -> Index:
+        return size_of(self.parts) * self.channels
+
+    @property
+    def pairs(self) -> list[tuple[Filtering, Axis]]:
+        return list(zip(self.filterings, self.axes, strict=True))
+
+    @property
+    def tiles(self) -> list[Index]:
+        counts = (
+            ceiling_divide(axis.outputs, each.outputs * axis.dilation) * axis.dilation for each, axis in self.pairs
+        )
+        return [self.batch, *counts]
+
+    def first_outputs(self, tile: Sequence[Index]) -> list[Index]:
+        return [
+            number // axis.dilation * (each.outputs * axis.dilation) + number % axis.dilation
+            for number, (each, axis) in zip(tile, self.pairs, strict=True)
+        ]
+
+    def planes(self, memory: Pointer, plane: Index) -> Strided:
+        """(*points, channel), where each point has a matrix of its own."""
+        points = [each.points for each in self.filterings]
+        return Strided(memory, (*(dynamic(size_of(points[axis + 1 :]) * plane) for axis in range(len(points))), 1))
+
+
+def _plane_size(tile: Tile, elements: Index) -> Index:
+    """An odd number of cache lines, so that a transform's streams fall in different sets."""
+    line = CACHE_LINE // tile.instruction.dtype.size
+    return round_up(elements, 2 * line) + line
+
+
+def _scratch_sizes(tile: Tile, problem: Problem, rows: Index, group: Index) -> list[Index]:
+    """Elements for the transformed tiles, their sums, the products' edges, one tile between passes, and zeros."""
+    return [
+        (problem.points + 1) * _plane_size(tile, rows * problem.depth),
+        problem.points * _plane_size(tile, rows * group),
+        sums_size(tile, 1, group),
+        problem.points * CHANNEL_BLOCK,
+        CHANNEL_BLOCK,
+    ]
+
+
+@kernel
+def winograd(tile: Tile, problem: Problem, sink: Sink) -> None:
+    """`sink` spans (batch, *outputs, filter). Threads take blocks of tiles, or of filters if those are too few."""
+    tiles, size = size_of(problem.tiles), tile.instruction.dtype.size
+    with when(equal(tiles, 0)):
+        leave_kernel()
+    room = machine().caches.level2 // 2 // size // problem.points
+    most_rows = maximum(room // maximum(problem.depth, CHANNEL_BLOCK), _FEWEST_ROWS)
+    row_tiles, column_tiles = ceiling_divide(tiles, tile.rows), ceiling_divide(problem.filters, tile.columns)
+    threads = task_count(problem.points * tiles * problem.depth * problem.filters // 8, row_tiles * column_tiles, 1)
+    row_parts = ceiling_divide(row_tiles, ceiling_divide(most_rows, tile.rows))
+    row_parts = select(row_parts < threads, row_parts, minimum(round_up(row_parts, threads), row_tiles))
+    column_parts = minimum(ceiling_divide(threads, row_parts), column_tiles)
+    rows = ceiling_divide(row_tiles, row_parts) * tile.rows
+    group = minimum(maximum(minimum(room // rows, CHANNEL_BLOCK) // tile.columns, 1), column_tiles) * tile.columns
+    scratch = sum(_scratch_sizes(tile, problem, rows, group)) * size
+    parts = (row_parts, column_parts)
+    parallel(size_of(parts), scratch, _convolve_block, tile, problem, parts, rows, group, sink)
+
+
+def _convolve_block(
+    task: Value,
+    scratch: Pointer,
+    tile: Tile,
+    problem: Problem,
+    parts: tuple[Index, Index],
+    most_rows: Index,
+    group: Index,
+    sink: Sink,
+) -> None:
+    sizes = _scratch_sizes(tile, problem, most_rows, group)
+    inputs, sums, edges, waiting, zeros = (scratch.cast(tile.instruction.dtype) + sum(sizes[:i]) for i in range(5))
+    row, rows = share(task // parts[1], parts[0], size_of(problem.tiles), tile.rows)
+    column, columns = share(task % parts[1], parts[1], problem.filters, tile.columns)
+    depth = problem.depth
+    input_plane, sums_plane = (_plane_size(tile, most_rows * width) for width in (depth, group))
+    # A plane that the tile instruction wants packed moves down into the place that the one before it left.
+    unpacked = inputs + input_plane * tile.packs_left
+    _transform_tiles(problem, row, rows, problem.planes(unpacked, input_plane), zeros, waiting)
+    if tile.packs_left:
+        with loop(0, problem.points * input_plane, input_plane) as plane:
+            stage_left(tile, rows, depth, Strided(unpacked + plane, (depth, 1)), inputs + plane)
+    matrix_size = depth * round_up(problem.filters, tile.panel_width)
+    with loop(column, column + columns, group) as start:
+        count = minimum(column + columns - start, group)
+        weights = problem.weights + start * depth
+        with loop(0, problem.points) as point:
+            here = weights + point * matrix_size
+            following = select_pointer(point + 1 < problem.points, here + matrix_size, weights + group * depth)
+            left, shape = Rows(inputs + point * input_plane, depth), (rows, round_up(count, tile.panel_width), group)
+            _multiply(tile, depth, shape, left, here, following, sums + point * sums_plane, edges)
+        done = index_variable(0)
+        with positions(problem.tiles, row, rows) as (batch, *place):
+            outputs = problem.first_outputs(place)
+            with loop(0, count, CHANNEL_BLOCK) as part:
+                width = minimum(count - part, CHANNEL_BLOCK)
+                transform_output(
+                    problem.filterings, width, problem.planes(sums + done.get() + part, sums_plane), waiting
+                )
+                target = sink.at((batch, *outputs, start + part), len(outputs) + 1)
+                _finish_tile(problem, outputs, width, waiting, target)
+            done.set(done.get() + group)
+
+
+def _transform_tiles(
+    problem: Problem, row: Index, rows: Index, planes: Strided, zeros: Pointer, waiting: Pointer
+) -> None:
+    with strips(CHANNEL_BLOCK, machine().lanes(zeros.dtype)) as channel:
+        zeros[channel] = 0
+    spacings = [axis.stride * axis.dilation for axis in problem.axes]
+    steps: tuple[Index, ...] = (
+        *(dynamic(stride * spacing) for stride, spacing in zip(problem.image.strides[1:], spacings, strict=False)),
+        1,
+    )
+    done = index_variable(0)
+    with positions(problem.tiles, row, rows) as (batch, *place):
+        outputs = problem.first_outputs(place)
+        with positions(problem.parts, 0, size_of(problem.parts)) as part:
+            corner = [
+                axis.pixel(output, segment * (each.taps * axis.stride) + phase)
+                for (each, axis), output, segment, phase in zip(
+                    problem.pairs, outputs, part[::2], part[1::2], strict=True
+                )
+            ]
+            inside = tuple(
+                (ceiling_divide(maximum(-start, 0), spacing), ceiling_divide(maximum(axis.size - start, 0), spacing))
+                for start, axis, spacing in zip(corner, problem.axes, spacings, strict=True)
+            )
+            with loop(0, problem.channels, CHANNEL_BLOCK) as channel:
+                pixels = Strided(problem.image.at((batch, *corner, 0), 0).pointer + channel, steps)
+                target = Strided(planes.pointer + done.get() + channel, planes.strides)
+                width = minimum(problem.channels - channel, CHANNEL_BLOCK)
+                transform_input(problem.filterings, inside, width, pixels, zeros, waiting, target)
+            done.set(done.get() + problem.channels)
+
+
+@shared_kernel
+def _multiply(
+    tile: Tile,
+    depth: Index,
+    shape: tuple[Index, Index, Index],
+    left: Rows,
+    weights: Pointer,
+    following: Pointer,
+    sums: Pointer,
+    edges: Pointer,
+) -> None:
+    """One point's product. `shape` is its rows, its columns, and the stride of the rows of `sums`."""
+    rows, columns, stride = shape
+    panels = Panels(weights, depth * tile.panel_width, tile.panel_width)
+    waiting = Sums(Strided(edges, (stride, 1)))
+    sweep(tile, (rows, depth, columns), left, panels, waiting, stored_in(Strided(sums, (stride, 1))), following)
+
+
+def _finish_tile(problem: Problem, outputs: Sequence[Index], channels: Index, waiting: Pointer, sink: Sink) -> None:
+    counts = [
+        minimum(ceiling_divide(maximum(axis.outputs - output, 0), axis.dilation), each.outputs)
+        for output, (each, axis) in zip(outputs, problem.pairs, strict=True)
+    ]
+    pixels, lanes = staging(waiting, problem.filterings), machine().lanes(waiting.dtype)
+    check = Running("add", waiting.dtype, lanes)
+    with positions(counts, 0, size_of(counts)) as place, strips(channels, lanes) as channel:
+        value = pixels[(*place, channel)]
+        check.include(value)
+        sink.write((*(index * axis.dilation for index, axis in zip(place, problem.axes, strict=True)), channel), value)
+    with when(is_nan(check.result() * 0.0)):
+        support("ask_for_general_code")

@@ -1,0 +1,95 @@
+"""Chooses Winograd's minimal filtering for a convolution, where a model of the cost says that it pays."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+
+from regblock.decisions import chose
+from regblock.dtypes import Array, DType
+from regblock.graph.core import Tensor, constraints, make
+from regblock.graph.layout import Convert, PanelLayout
+from regblock.graph.sources import Constant, constant
+from regblock.graph.windows import Convolution, Window, WinogradConvolution
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent
+from regblock.toom_cook import POINT_COUNTS, Filtering
+
+# Costs, in multiply-adds: of one element in one pass of a transform, of one staged element of a direct convolution,
+# and of fetching one weight from memory.
+_TRANSFORM_COST, _STAGING_COST, _FETCH_COST = 24, 10, 8
+_REQUIRED_GAIN = 1.15
+# Rounding errors multiply across axes. With at most this many points, they stay near 1e-5 of the largest output.
+_MOST_POINTS = 36
+# What symbolic extents are taken to be: an image's side, and the fewest pixels that any layer has.
+_TYPICAL_SIDE, _FEWEST_PIXELS = 256, 64
+
+
+def minimal_filtering(tensor: Tensor) -> Tensor | None:
+    """Only in optimistic graphs, since the kernel assumes that its results are finite."""
+    operation = tensor.operation
+    if not isinstance(operation, Convolution) or operation.groups > 1 or tensor.dtype is not DType.float32:
+        return None
+    x, weights = tensor.inputs
+    if not isinstance(weights.operation, Constant) or not constraints().optimistic:
+        return None
+    array, window = weights.operation.array, operation.window
+    filterings = choose(window, x.shape[0], *array.shape[-2:]) if array.size else None
+    if filterings is None:
+        return None
+    chose("winograd", tensor.origin, " by ".join(f"F({each.outputs}, {each.taps})" for each in filterings))
+    packed = make(Convert(PanelLayout()), constant(transformed_weights(array, filterings, window.strides)))
+    return make(WinogradConvolution(window, filterings), x, packed)
+
+
+def _candidates(taps: int, stride: int) -> Iterator[Filtering]:
+    each_phase = -(-taps // stride)
+    if each_phase == 1:
+        yield Filtering(1, 1)
+    for points in POINT_COUNTS:
+        for part in range(2, min(each_phase + 1, points)):
+            yield Filtering(points + 1 - part, part, -(-each_phase // part))
+
+
+def choose(window: Window, batch: Extent, channels: int, filters: int) -> tuple[Filtering, ...] | None:
+    """The cheapest filtering of each axis, or None if direct convolution is about as cheap."""
+    least = round(_FEWEST_PIXELS ** (1 / window.rank))
+    sides = [
+        each if isinstance(each, int) else max(extents.nominal(each, _TYPICAL_SIDE), least) for each in window.output
+    ]
+    images, kernel = batch if isinstance(batch, int) else 1, extents.static(window.kernel) or ()
+
+    def product_cost(rows: int, depth: int) -> float:
+        """Arithmetic and fetching overlap, but not perfectly."""
+        return math.hypot(rows, _FETCH_COST) * depth * filters
+
+    def cost(filterings: Sequence[Filtering]) -> float:
+        axes = list(zip(filterings, sides, window.strides, window.dilations, strict=True))
+        tiles = images * math.prod(-(-side // (each.outputs * gap)) * gap for each, side, _, gap in axes)
+        depth = channels * math.prod(each.segments * stride for each, _, stride, _ in axes)
+        passes = sum(each.points > 1 for each in filterings)
+        transforms = tiles * (depth + filters) * max(passes, 1.5) * _TRANSFORM_COST
+        return math.prod(each.points for each in filterings) * (product_cost(tiles, depth) + transforms)
+
+    if window.rank > 3 or max(window.strides) > 2:
+        return None
+    choices = itertools.product(*map(_candidates, kernel, window.strides))
+    accurate = [choice for choice in choices if 1 < math.prod(each.points for each in choice) <= _MOST_POINTS]
+    best = min(accurate, key=cost, default=None)
+    pixels, depth = images * math.prod(sides), math.prod(kernel) * channels
+    direct = product_cost(pixels, depth) + pixels * depth * _STAGING_COST
+    return best if best and cost(best) * _REQUIRED_GAIN < direct else None
+
+
+def transformed_weights(weights: Array, filterings: Sequence[Filtering], strides: Sequence[int]) -> Array:
+    """(*kernel, channels, filters) as (points, parts * channels, filters)."""
+    rank, filters = len(filterings), weights.shape[-1]
+    splits = [(each.segments, each.taps, stride) for each, stride in zip(filterings, strides, strict=True)]
+    added = [(0, math.prod(split) - taps) for split, taps in zip(splits, weights.shape, strict=False)]
+    parts = np.pad(weights, [*added, (0, 0), (0, 0)]).reshape(*itertools.chain(*splits), -1)
+    taps_first = np.moveaxis(parts, range(1, 3 * rank, 3), range(rank))
+    matrix = reduce(np.kron, (each.weight_matrix for each in filterings)).astype(weights.dtype)
+    with np.errstate(all="ignore"):
+        return np.asarray(matrix @ taps_first.reshape(matrix.shape[1], -1)).reshape(len(matrix), -1, filters)

@@ -1,0 +1,56 @@
+"""What ONNX's own cases leave out: symbolic sizes, channels-last sources, and points that are not finite."""
+
+import numpy as np
+import pytest
+
+import regblock
+from tests.support.graphs import noise
+from tests.support.images import Network
+from tests.support.models import assert_matches_reference, model
+
+
+def test_resizing_images_of_any_size(device):
+    net = Network("n", 9, "h", "w")
+    features = net("Relu", net("MaxPool", "x", kernel_shape=[2, 2]))
+    like_x = net("Shape", "x")
+    for source in ("x", features):
+        net("Resize", source, "", np.float32([1, 1, 2, 0.7]), mode="nearest", nearest_mode="floor")
+    net("Resize", features, "", "", like_x, mode="linear", coordinate_transformation_mode="align_corners")
+    net("Resize", "x", "", np.float32([1, 1, 1.5, 3]), mode="cubic", exclude_outside=1)
+    net("Resize", features, "", "", np.int64([3, 2]), axes=[2, 3], mode="linear", antialias=1)
+    net.check(device, (1, 9, 4, 3), (2, 9, 21, 10), tolerance=2e-5)
+
+
+def test_scales_computed_from_shapes():
+    content = model(
+        """(float[1, 2, h, w] x) => (float[] y) {
+            size = Shape(x) real = Cast<to = 1>(size) scales = Div(wanted, real)
+            y = Upsample<mode = "linear">(x, scales)
+        }""",
+        opset=9,
+        wanted=np.float32([1, 2, 8, 12]),
+    )
+    assert_matches_reference(content, {"x": noise(1, 2, 4, 3)}, {"x": noise(1, 2, 8, 6)})
+
+
+def test_sampling_at_computed_points(device):
+    net = Network(2, 19, "h", "w")
+    grid = noise(2, 5, 4, 2)
+    net("GridSample", "x", grid, mode="linear")
+    net("GridSample", "x", grid * 3, mode="cubic", padding_mode="reflection", align_corners=1)
+    regions = np.float32([[0, 0, 6, 9], [-3, 2, 4, 2.5], [5, 5, 30, 8], [4, 4, 2, 2]])
+    net("RoiAlign", "x", regions, np.int64([0, 1, 1, 0]), output_height=2, output_width=3)
+    net.check(device, (2, 19, 7, 11), (2, 19, 2, 3))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "reflection"])
+def test_wild_points_read_nothing_outside_the_image(padding):
+    node = f'y = GridSample<padding_mode = "{padding}">(x, g)'
+    session = regblock.InferenceSession(
+        model(f"(float[1, 1, h, 3] x, float[1, 1, 5, 2] g) => (float[] y) {{ {node} }}")
+    )
+    grid = np.float32([np.nan, np.inf, -np.inf, 1e30, 0]).repeat(2).reshape(1, 1, 5, 2)
+    (y,) = session.run(None, {"x": np.ones((1, 1, 3, 3), np.float32), "g": grid})
+    assert y[0, 0, 0, -1] == 1
+    with pytest.raises(regblock.Error, match="an empty image can't be sampled"):
+        session.run(None, {"x": np.ones((1, 1, 0, 3), np.float32), "g": grid})
