@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from regblock.errors import TargetError
+from regblock.options import SessionOptions
 from regblock.runtime.device import Device, choose_device, requested_target
 from regblock.targets.records import named_record, records_of
 from regblock.targets.registry import LISTINGS, parse_target
@@ -15,7 +16,7 @@ def _rank(device: Device) -> tuple[int, int]:
     return LISTINGS.index(choice.listing), len(choice.extensions)
 
 
-def devices_for(names: Sequence[str], cpu: str | None = None) -> list[Device]:
+def devices_for(names: Sequence[str], cpu: str | None = None, precision: str | None = None) -> list[Device]:
     """Best first. `cpu` names a record, for whichever of the targets have it."""
     choices = [requested_target(name) for name in names]
     architectures = {each.listing.architecture if each else host().name for each in choices} - {None}
@@ -23,7 +24,10 @@ def devices_for(names: Sequence[str], cpu: str | None = None) -> list[Device]:
         raise TargetError(f"a build is for one architecture, not {' and '.join(sorted(map(str, architectures)))}")
     architecture = ARCHITECTURES[str(architectures.pop())] if architectures else host()
     named = (Device(str(each), architecture) if each else choose_device() for each in choices)
-    devices = sorted({each.target: each for each in named}.values(), key=_rank, reverse=True)
+    settings = SessionOptions(precision=precision).settings
+    devices = sorted(
+        {each.target: replace(each, settings=settings) for each in named}.values(), key=_rank, reverse=True
+    )
     if cpu is None:
         return devices
     cpu = cpu.strip().lower()

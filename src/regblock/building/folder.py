@@ -113,6 +113,7 @@ def build_folder(source: Source, devices: Sequence[Device], destination: Path) -
                 for each in devices
             ]
             facts = {"architecture": architecture.name, "glibc": OLDEST_GLIBC, "targets": targets}
+            facts["precision"] = devices[0].settings.precision
             sides = {"inputs": _described(source.inputs, entry.inputs), "outputs": _described(source.outputs, outputs)}
             return manifest.write_manifest(folder, facts | sides)
 
