@@ -8,7 +8,7 @@ from regblock.dtypes import DType, Product
 from regblock.lang.ir import Lanes
 
 if TYPE_CHECKING:
-    from regblock.lang.tiles import Tile
+    from regblock.lang.tiles import Tile, TileInstruction
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,29 @@ class Caches:
     level2: int
 
 
+@dataclass(frozen=True)
+class Registers:
+    """The registers that hold a tile. `bits` is None if the hardware decides, and 0 if each holds one number."""
+
+    count: int
+    bits: int | None
+    groups: tuple[int, ...] = (1,)  # how many may make one vector
+    per_load: int = 1
+    matrix_accumulators: int = 0  # each overlays one register for every row of its instruction
+    fuses: bool = True  # otherwise a product needs a register on its way to the sum
+    scalars_apart: bool = False  # instructions take scalars from another file
+    masks_apart: bool = False
+    splats_apart: bool = False  # a scalar is loaded, and then spread by a second instruction
+    addresses_apart: bool = False  # a vector load has no offset, so an instruction computes each address
+
+
 class Machine(ABC):
     caches: Caches
+    registers: Registers
+
+    def group(self, instruction: "TileInstruction") -> int:
+        """The registers that one vector of its sums fills."""
+        return 1
 
     @abstractmethod
     def lanes(self, widest: DType) -> Lanes:

@@ -29,6 +29,7 @@ class TileInstruction(Static):
 
     rows: ClassVar[int] = 1
     left_rows: ClassVar[int] = 1  # rows that one load of the left operand covers; above 1, that operand is packed
+    temporaries: ClassVar[int] = 0  # vectors, and instructions, that `accumulate` needs on the way to a sum
 
     @property
     def product(self) -> Product:
