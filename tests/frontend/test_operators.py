@@ -1,10 +1,13 @@
 """What ONNX's own cases leave out: old opsets, symbolic and empty shapes, large sizes, special values and bad input."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import regblock
 from regblock.errors import InputError, ModelError
+from regblock.frontend.operators.gguf import FORMATS
 from tests.support.graphs import assert_close, noise
 from tests.support.models import assert_matches_reference, model
 
@@ -131,6 +134,19 @@ def test_short_time_transform():
     assert_close(run(x=x)[0].reshape(2, 29, -1), np.fft.rfft(frames * np.hanning(400)).view(float), 1e-13)
     with pytest.raises(InputError, match="a frame of 400 is longer than the signal of 399"):
         run(x=x[:, :399])
+
+
+def test_packed_formats():
+    feed = {
+        f"x{i}": np.random.default_rng(i).integers(0, 256, 768 // elements * size, np.uint8)
+        for i, (elements, size, _) in enumerate(FORMATS.values())
+    }
+    calls = [f'DequantizePacked<format = "{name}", shape = [3, 256]>(x{i})' for i, name in enumerate(FORMATS)]
+    content = listing(", ".join(f"uint8[{x.size}] {name}" for name, x in feed.items()), *calls, opset=29)
+    with np.errstate(all="ignore"):
+        expected = ReferenceEvaluator(onnx.load_from_string(content)).run(None, feed)
+    for name, actual, wanted in zip(FORMATS, regblock.InferenceSession(content).run(None, feed), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted, name)
 
 
 def test_indices_and_counts_out_of_range_are_refused():
