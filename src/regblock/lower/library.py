@@ -1,7 +1,7 @@
 """The C of one library: a graph's entry point, and those that prepare its weights."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from regblock.dtypes import Array, DType
 from regblock.graph.core import Graph, Tensor
@@ -11,7 +11,7 @@ from regblock.lang.machine import Machine
 from regblock.lang.printer import Printed, print_functions, print_table, translation_unit
 from regblock.lower.entry import trace_plan
 from regblock.lower.lowering import Lowering
-from regblock.lower.plan import Plan
+from regblock.lower.plan import Plan, Step
 from regblock.lower.planner import make_plan, vector_length
 
 _SMALLEST_UNIT = 20_000  # characters of C that repay starting another compiler
@@ -33,8 +33,12 @@ class Generated:
         ]
 
 
-def generate(graph: Graph, machine: Machine) -> Generated:
+def generate(graph: Graph, machine: Machine, is_accelerated: bool = False) -> Generated:
+    """In a plan that `is_accelerated`, whatever the CPU computes outside the regions counts as a fallback too."""
     plans = {"run": make_plan(graph, machine)}
+    for position, step in enumerate(plans["run"].actions if is_accelerated else ()):
+        if isinstance(step, Step) and step.term == "compute" and step.condition is None:
+            plans["run"].actions[position] = replace(step, term="fallbacks")
 
     def preparing(tensors: list[Tensor]) -> Plan:
         lowered = make_plan(Graph((), tuple(tensors)), machine, prepares_weights=True)

@@ -1,0 +1,1 @@
+"""How each operation becomes calls of zDNN. Every module here is loaded, and registers its rules."""
