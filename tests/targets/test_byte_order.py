@@ -1,5 +1,9 @@
 """Every element type, in each way that ONNX stores a tensor, on a big-endian machine."""
 
+import json
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import regblock
 
+CHECKOUT = Path(__file__).parents[2]
 TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 
 
@@ -42,3 +47,21 @@ def test_every_type_in_every_storage(tmp_path, target):
     for actual, values in zip(session.run(None, {"places": places}), expected, strict=True):
         assert actual.dtype == values.dtype
         assert np.array_equal(actual, values[places]), values.dtype
+
+
+READ_TENSORS = """
+import json, pathlib, sys
+from regblock.frontend.loading import Model
+model = Model.read(pathlib.Path(sys.argv[1]))
+arrays = [model.array(tensor) for tensor in model.proto.graph.initializer]
+assert sys.byteorder == "big" and all(array.dtype.isnative for array in arrays)
+print(json.dumps([array.tolist() for array in arrays]))
+"""
+
+
+@pytest.mark.slow
+def test_a_big_endian_python_reads_them_too(tmp_path):
+    expected, root = stored_model(tmp_path / "model.onnx"), CHECKOUT / ".tools/roots/s390x"
+    python = ["qemu-s390x", "-L", root, "-E", f"PYTHONPATH={CHECKOUT / 'src'}:{root}/opt/site", root / "usr/bin/python3"]
+    output = subprocess.check_output([*python, "-c", READ_TENSORS, tmp_path / "model.onnx"])
+    assert json.loads(output) == [values.tolist() for values in expected]
