@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from regblock.compiler.graphs import generate_code
+from regblock.compiler.graphs import compile_graph, generate_code
 from regblock.frontend.importer import import_model
 from regblock.lower.plan import Step
 from regblock.source import Source
@@ -12,7 +12,7 @@ from regblock.toolchain import clang
 from regblock.toolchain.architectures import ARCHITECTURES
 from regblock.variants import Variant
 from tests.support.commands import regblock_command
-from tests.support.devices import hostile_rvv
+from tests.support.devices import hostile_rvv, on_every_target
 from tests.support.graphs import assert_close
 from tests.support.models import MINILM, reference, tokens
 
@@ -39,6 +39,14 @@ def test_several_shapes_with_one_compilation(source, tmp_path):
 )
 def test_under_emulation(source, tmp_path, target, cpu):
     check(source, tmp_path, tokens(12), "--target", target, QEMU_CPU=cpu)
+
+
+@pytest.mark.slow
+@on_every_target
+def test_on_every_target_with_guard_pages(source, device):
+    program, feed = compile_graph(import_model(source.model, Variant()), device).load(device, 2), tokens(9)
+    (actual,) = program.run(*(feed[port.name] for port in program.entry.inputs))
+    assert_close(actual, reference(str(source.content), feed)[0], 1e-4)
 
 
 @pytest.mark.parametrize(
