@@ -62,6 +62,13 @@ print(json.dumps([array.tolist() for array in arrays]))
 @pytest.mark.slow
 def test_a_big_endian_python_reads_them_too(tmp_path):
     expected, root = stored_model(tmp_path / "model.onnx"), CHECKOUT / ".tools/roots/s390x"
-    python = ["qemu-s390x", "-L", root, "-E", f"PYTHONPATH={CHECKOUT / 'src'}:{root}/opt/site", root / "usr/bin/python3"]
+    python = [
+        "qemu-s390x",
+        "-L",
+        root,
+        "-E",
+        f"PYTHONPATH={CHECKOUT / 'src'}:{root}/opt/site",
+        root / "usr/bin/python3",
+    ]
     output = subprocess.check_output([*python, "-c", READ_TENSORS, tmp_path / "model.onnx"])
     assert json.loads(output) == [values.tolist() for values in expected]
