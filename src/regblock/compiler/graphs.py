@@ -1,5 +1,6 @@
 """The whole way from a graph to a library."""
 
+from regblock.compiler.namespaces import in_namespace
 from regblock.dtypes import DType, NarrowTypes
 from regblock.graph.core import Graph
 from regblock.graph.sources import Input
@@ -31,13 +32,15 @@ def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Comp
     target = target_of(device)
     generated = generate_code(graph, target, optimistic, device.settings)
     with stage(f"Compiling for {device.target}"):
-        objects = clang.objects(generated.units, device.architecture, (*target.flags, *device.flags))
+        objects = clang.objects(
+            in_namespace(generated.units, device.namespace), device.architecture, (*target.flags, *device.flags)
+        )
         library = linker.link(objects, device.architecture)
     entries = {
-        name: EntryPoint(library, f"regblock_{name}", *_ports(plan), generated.messages[name])
+        name: EntryPoint(library, f"{device.namespace}regblock_{name}", *_ports(plan), generated.messages[name])
         for name, plan in generated.plans.items()
     }
-    return Compiled(entries, {name: generated.constants(name) for name in entries})
+    return Compiled(entries, {name: generated.constants(name) for name in entries}, objects)
 
 
 def _ports(plan: Plan) -> tuple[list[Port], list[Port]]:

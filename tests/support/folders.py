@@ -1,0 +1,37 @@
+"""Built folders, and running them as their users would."""
+
+import os
+import subprocess
+
+import numpy as np
+
+from regblock.building.tables import file_name
+from regblock.toolchain import emulator
+from regblock.toolchain.architectures import ARCHITECTURES
+from tests.support.graphs import noise
+from tests.support.models import model
+
+# A product with packed weights, a gather that can fail, and a sum that needs the general variant if `shift` broadcasts.
+SMALL = model(
+    """(float[n,19] x, float[n,1] shift, int64[k] picks) => (float[n,37] y, float[k,37] rows) {
+        p = MatMul(x, w) s = Add(p, shift) y = Tanh(s) rows = Gather(w, picks) }""",
+    w=noise(19, 37),
+)
+
+
+def small_feed(rows=11, shifts=11):
+    return {"x": noise(rows, 19), "shift": noise(shifts, 1), "picks": np.array([3, -1])}
+
+
+def run_folder(folder, work, feed, *options, architecture=None, cpu=None, status=0):
+    """The `run` program's output files by name, and what it said. It gets an empty environment."""
+    (inputs := work / "in").mkdir(exist_ok=True)
+    for name, array in feed.items():
+        np.save(inputs / file_name(name), array)
+    launcher = emulator.command(ARCHITECTURES[architecture]) if architecture else []
+    if cpu:
+        launcher[2] = cpu
+    command = [*launcher, folder / "run", inputs, work / "out", *options]
+    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": os.defpath} if launcher else {})
+    assert done.returncode == status, done.stderr
+    return {path.stem: np.load(path) for path in work.glob("out/*") if not status}, done.stdout + done.stderr
