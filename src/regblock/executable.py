@@ -13,7 +13,7 @@ from regblock.runtime.device import Device
 from regblock.runtime.program import NeedsGeneralCode, Program
 from regblock.runtime.store import Compiled, load_program
 from regblock.source import Source
-from regblock.variants import NeedsValues, Variant
+from regblock.variants import NeedsOtherBranch, NeedsValues, Variant
 
 MOST_VARIANTS = 32
 LARGEST_SPECIALISED_INPUT = 4096  # elements
@@ -34,15 +34,22 @@ class Executable:
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
         """`feed` has been checked against the model's inputs."""
-        optimistic = True
+        optimistic, branches = True, dict[int, bool]()
         while True:
-            program = self._program(replace(self._variant(feed), optimistic=optimistic), feed)
+            variant = replace(self._variant(feed), optimistic=optimistic, branches=tuple(branches.items()))
+            program = self._program(variant, feed)
             try:
                 if program is not None:
                     return program.run(*(feed[port.name] for port in program.entry.inputs))
             except NeedsGeneralCode:
                 assert optimistic
                 optimistic = False
+            except NeedsOtherBranch as need:
+                if self.source.built:
+                    raise
+                if need.choice in branches:
+                    raise UnsupportedError(f"{need}; it takes both, which is not supported") from None
+                branches[need.choice] = need.side
 
     def _variant(self, feed: Mapping[str, Array]) -> Variant:
         arguments = [each for each in (*self.source.inputs, *self.source.overridable) if each.name in feed]

@@ -4,6 +4,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from regblock.runtime.program import Status
 from regblock.source import Argument
 from regblock.travel import Parcel
 from regblock.values import IOBinding, OrtValue, type_name
+from regblock.variants import NeedsOtherBranch
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ class InferenceSession:
         outputs = self._usual and self._usual.call_feed(input_feed)
         if type(outputs) is not list:
             if self._usual and outputs and outputs[0] != Status.NEEDS_GENERAL_CODE:
-                self._usual.outputs_of(outputs)
+                with suppress(NeedsOtherBranch):
+                    self._usual.outputs_of(outputs)
             outputs = self._executable.run(checked_feed(input_feed, self._source.inputs, self._source.overridable))
         if not output_names:
             return outputs

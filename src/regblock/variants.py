@@ -10,13 +10,25 @@ class Variant:
     """An `optimistic` form assumes ordinary shapes, and checks that they are.
 
     `ranks` are those of inputs that declare none. `values` are (name, shape, bytes) of inputs that decide a rank or an
-    axis. `overridden` are initializers that the caller feeds.
+    axis. `overridden` are initializers that the caller feeds. `branches` are the sides of frontend/choices.py.
     """
 
     optimistic: bool = True
     ranks: tuple[tuple[str, int], ...] = ()
     values: tuple[tuple[str, tuple[int, ...], bytes], ...] = ()
     overridden: tuple[str, ...] = ()
+    branches: tuple[tuple[int, bool], ...] = ()
+
+
+OTHER_BRANCH = "its branches give different ranks, and this request takes one that was not compiled"
+
+
+class NeedsOtherBranch(InputError):
+    """What a guard with the message `OTHER_BRANCH` raises."""
+
+    def __init__(self, message: str, choice: int = 0, side: bool = False) -> None:
+        super().__init__(message)
+        self.choice, self.side = choice, side
 
 
 class NeedsValues(Exception):

@@ -4,6 +4,8 @@ import numpy as np
 
 from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
+from regblock.frontend import choices
+from regblock.frontend.containers import only_tensors
 from regblock.frontend.coverage import refuse_unsupported
 from regblock.frontend.loading import Model, describe, initializers
 from regblock.frontend.nodes import Scope
@@ -63,6 +65,10 @@ class _Importer:
         return equalities
 
     def build(self, optimistic: bool, equalities: dict[Atom, Extent]) -> tuple[Graph, dict[Atom, Extent]]:
+        with choices.choosing(dict(self.variant.branches)):
+            return choices.backtracking(lambda: self._build(optimistic, equalities))
+
+    def _build(self, optimistic: bool, equalities: dict[Atom, Extent]) -> tuple[Graph, dict[Atom, Extent]]:
         unknown = [
             (each["name"], axis)
             for each in self.inputs
@@ -80,11 +86,10 @@ class _Importer:
             values = {each["name"]: tensor for each, tensor in zip(self.inputs, inputs, strict=True)}
             for name, shape, data in self.variant.values:
                 values[name] = constant(np.frombuffer(data, values[name].dtype.numpy).reshape(shape))
-            scope = Scope(self.model, values | {name: constant(array) for name, array in self.initializers.items()})
+            scope = Scope(self.model, {**values, **{name: constant(each) for name, each in self.initializers.items()}})
             scope.run(self.model.proto.graph.node)
-            return builder.graph(
-                inputs, [scope[value.name] for value in self.model.proto.graph.output]
-            ), state.equalities
+            outputs = only_tensors([scope[value.name] for value in self.model.proto.graph.output])
+            return builder.graph(inputs, outputs), state.equalities
 
     def _input(self, name: str, dtype: DType, declared: list[int | str | None]) -> Tensor:
         state = constraints()

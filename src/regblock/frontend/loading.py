@@ -132,11 +132,15 @@ class Model:
 
 
 def describe(value: onnx.ValueInfoProto, is_input: bool = True) -> dict[str, Any]:
-    """The shape holds numbers, names and None for unknown extents, and is itself None if the rank is unknown."""
-    kind = value.type.WhichOneof("value")
+    """The shape holds numbers, names and None for unknown extents, and is itself None if the rank is unknown.
+
+    An optional tensor is taken for a tensor, which a request must give.
+    """
+    declared = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+    kind = declared.WhichOneof("value")
     if kind != "tensor_type" and (kind or is_input):
         raise UnsupportedError(f"{value.name!r} is {(kind or 'untyped').removesuffix('_type')}, and must be a tensor")
-    tensor = value.type.tensor_type
+    tensor = declared.tensor_type
     shape = [
         dimension.dim_value
         if dimension.HasField("dim_value") and dimension.dim_value >= 0

@@ -1,30 +1,37 @@
 """Applies the operators of ONNX nodes, and names the node in whatever goes wrong."""
 
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 import onnx
 
 from regblock.discovery import import_all
 from regblock.errors import ModelError, UnsupportedError
-from regblock.frontend import functions
-from regblock.frontend.loading import Model
+from regblock.frontend import choices, functions
+from regblock.frontend.containers import Value, only_tensors
+from regblock.frontend.loading import Model, initializers
 from regblock.frontend.registry import OPERATORS, parameters_of
 from regblock.graph.core import Tensor, constraints
+from regblock.graph.sources import constant
 
 import_all("regblock.frontend.operators")
+
+
+def _described(value: Value) -> str:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Tensor) else "a sequence or an empty optional"
 
 
 class Scope:
     """The values that nodes may read, by name. A function body has its own `opsets`, and the origin of its `caller`."""
 
     def __init__(
-        self, model: Model, values: dict[str, Tensor], opsets: functions.Opsets | None = None, caller: str = ""
+        self, model: Model, values: MutableMapping[str, Value], opsets: functions.Opsets | None = None, caller: str = ""
     ) -> None:
         self.model, self.values, self.caller = model, values, caller
         self.opsets = opsets or functions.opsets_of(model.proto)
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Value:
         if name not in self.values:
             raise ModelError(f"nothing defines the value {name!r} before it is read")
         return self.values[name]
@@ -39,8 +46,26 @@ class Scope:
             except ModelError as error:
                 raise type(error)(f"{origin}: {error}") from None
             except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-                given = ", ".join(f"{x.dtype}{list(x.shape)}" for name in node.input if (x := self.values.get(name)))
+                given = ", ".join(_described(self.values[name]) for name in node.input if name in self.values)
                 raise ModelError(f"{origin}: its attributes or inputs ({given}) are not valid: {error}") from error
+
+    def run_graph(self, graph: onnx.GraphProto, inputs: Sequence[Value] = ()) -> list[Value]:
+        """The outputs of a subgraph, whose nodes may also read this scope's values."""
+        own: dict[str, Value] = {name: constant(self.model.array(each)) for name, each in initializers(graph).items()}
+        names = [each.name for each in graph.input]
+        if len(inputs) > len(names) or not own.keys() >= set(names[len(inputs) :]):
+            raise ModelError(f"a subgraph takes {len(names)} inputs, but is given {len(inputs)}")
+        choices.count_nested_nodes(len(graph.node))
+        inner = Scope(self.model, ChainMap(own | dict(zip(names, inputs, strict=False)), self.values), self.opsets)
+        inner.caller, origin = self.caller, constraints().origin
+        try:
+            inner.run(graph.node)
+        finally:
+            constraints().origin = origin
+        return [inner[each.name] for each in graph.output]
+
+    def run_tensors(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Tensor]:
+        return only_tensors(self.run_graph(graph, inputs))
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
@@ -55,9 +80,9 @@ class Scope:
         for position, name in enumerate(node.output):
             if name and (position >= len(results) or results[position] is None):
                 raise UnsupportedError(f"output {position} is not supported")
-        self.values |= {name: tensor for name, tensor in zip(node.output, results, strict=False) if name and tensor}
+        self.values.update((name, value) for name, value in zip(node.output, results, strict=False) if name and value)
 
-    def _results(self, node: onnx.NodeProto, inputs: list[Tensor | None]) -> list[Tensor | None]:
+    def _results(self, node: onnx.NodeProto, inputs: list[Value | None]) -> list[Value | None]:
         """From the model's own function, or else our operator, or else ONNX's function body."""
         if function := functions.local_function(self.model, node):
             return self._call(function, node, inputs)
@@ -73,19 +98,20 @@ class Scope:
             parameters = parameters_of(definition)
             if unknown := sorted(keywords.keys() - parameters):
                 raise UnsupportedError(f"the attribute {', '.join(unknown)} is not supported")
-            context = {"opset": opset, "outputs": len(node.output)}
+            context = {"opset": opset, "outputs": len(node.output), "scope": self}
             keywords |= {name: value for name, value in context.items() if name in parameters}
             last = max((position for position, tensor in enumerate(inputs) if tensor is not None), default=-1)
             result = definition(*inputs[: last + 1], **keywords)
             if result is not NotImplemented:
-                return [result] if isinstance(result, Tensor) else list(result)
+                return [result] if isinstance(result, Value) else list(result)
         if schema is None or not functions.has_body(schema):
             raise UnsupportedError("the operator is not supported")
-        return self._call(functions.standard_body(schema, opset, node, inputs), node, inputs)
+        tensors = [each if isinstance(each, Tensor) else None for each in inputs]
+        return self._call(functions.standard_body(schema, opset, node, tensors), node, inputs)
 
     def _call(
-        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Tensor | None]
-    ) -> list[Tensor | None]:
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Value | None]
+    ) -> list[Value | None]:
         given = {name: tensor for name, tensor in zip(function.input, inputs, strict=False) if tensor is not None}
         body = Scope(self.model, given, {**self.opsets, **functions.opsets_of(function)}, constraints().origin)
         body.run(functions.instantiated(function, node))

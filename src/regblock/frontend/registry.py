@@ -2,7 +2,8 @@
 
 An operator is one function. Inputs are its positional arguments, with None for one left out. Attributes are keyword
 arguments under ONNX's names, with the defaults of the model's opset filled in, so one parameter serves for an `axes`
-that was an attribute and became an input. It may also ask for `opset`, and for `outputs`, the number that the node has.
+that was an attribute and became an input. It may also ask for `opset`, for `outputs`, the number that the node has,
+and for the `scope` that runs its subgraphs.
 ONNX's function body serves for an operator that has no function here, or whose function returns NotImplemented.
 """
 
@@ -22,7 +23,7 @@ from regblock.variants import NeedsValues
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Integers = Tensor | Sequence[int]
 MICROSOFT = "com.microsoft"
-OPERATORS: dict[tuple[str, str], Callable[..., Tensor | Sequence[Tensor | None]]] = {}
+OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 def operator(*names: str, domain: str = "") -> Callable[[Definition], Definition]:

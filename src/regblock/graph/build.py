@@ -39,7 +39,7 @@ def to_extents(tensor: Tensor, limits: Bounds = UNBOUNDED) -> Shape:
     for position in range(tensor.size):
         element = index_axis(flat, 0, position)
         name = next((name for name, source in readings.items() if source is element), None)
-        name = name or extents.symbol(f"value{len(readings)}", limits)
+        name = name or builder().new_symbol("value", limits)
         readings[name] = element
         result.append(name.extent)
     return tuple(result)

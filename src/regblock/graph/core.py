@@ -7,12 +7,13 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import count
 
 from regblock.dtypes import DType
 from regblock.errors import UnsupportedError
-from regblock.shapes.extents import at_most, product
+from regblock.shapes.extents import at_most, product, symbol
 from regblock.shapes.guards import Constraints, Guard
-from regblock.shapes.polynomial import Atom, Extent, Shape, bounds
+from regblock.shapes.polynomial import Atom, Bounds, Extent, Shape, bounds
 
 MAXIMUM_RANK = 16
 
@@ -72,11 +73,13 @@ class Graph:
 
 
 class Builder:
-    """The context in which tensors are made."""
+    """The context in which tensors are made. `own` are those that this builder made, and no enclosing one."""
 
     def __init__(self, constraints: Constraints | None = None) -> None:
         self.constraints = constraints or Constraints()
         self.readings: dict[Atom, Tensor] = {}
+        self.prefix, self.nests = _PREFIX.get(), count()
+        self.own: set[Tensor] = set()
         self._made: dict[tuple[Operation, tuple[Tensor, ...]], Tensor] = {}
 
     @contextmanager
@@ -91,7 +94,8 @@ class Builder:
         key = (operation, inputs)
         if key not in self._made:
             tensor = operation.simplified(*inputs)
-            tensor = tensor or Tensor(operation, inputs, *operation.result(*inputs), self.constraints.origin)
+            if tensor is None:
+                self.own.add(tensor := Tensor(operation, inputs, *operation.result(*inputs), self.constraints.origin))
             if tensor.rank > MAXIMUM_RANK:
                 raise UnsupportedError(f"a tensor has {tensor.rank} axes; the limit is {MAXIMUM_RANK}")
             for extent in tensor.shape:
@@ -100,11 +104,26 @@ class Builder:
             self._made[key] = tensor
         return self._made[key]
 
+    def new_symbol(self, stem: str, limits: Bounds) -> Atom:
+        """For the next reading."""
+        return symbol(f"{self.prefix}{stem}{len(self.readings)}", limits)
+
     def graph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
         return Graph(tuple(inputs), tuple(outputs), tuple(self.constraints.guards.values()), dict(self.readings))
 
 
 _BUILDER: ContextVar[Builder] = ContextVar("builder")
+_PREFIX: ContextVar[str] = ContextVar("prefix", default="")
+
+
+@contextmanager
+def naming(prefix: str) -> Iterator[None]:
+    """Builders that are made meanwhile keep their symbols apart from those of enclosing graphs."""
+    token = _PREFIX.set(prefix)
+    try:
+        yield
+    finally:
+        _PREFIX.reset(token)
 
 
 def builder() -> Builder:

@@ -61,9 +61,8 @@ class Rows:
         table = make(StretchTable(), needed)
         if count is None:
             last = build.index_axis(build.slice_axis(table, 0, sequences - 1, 1), 0, 0)
-            readings = builder().readings
-            name = extents.symbol(f"rows{len(readings)}", (1, extents.LARGEST_EXTENT))
-            readings[name] = build.add(build.index_axis(last, 0, 0), build.index_axis(last, 0, 2))
+            name = builder().new_symbol("rows", (1, extents.LARGEST_EXTENT))
+            builder().readings[name] = build.add(build.index_axis(last, 0, 0), build.index_axis(last, 0, 2))
             count = name.extent
         return Rows(sequences, length, table, count)
 

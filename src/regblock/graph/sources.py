@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,15 +43,17 @@ def given_stride(name: str, axis: int) -> Atom:
 class Constant(Operation):
     array: Array
 
+    @cached_property
     def _identity(self) -> object:
         array = self.array
-        return (array.dtype, array.shape, array.tobytes()) if array.size <= SHAPE_LIKE_SIZE else id(array)
+        place = array.tobytes() if array.size <= SHAPE_LIKE_SIZE else (array.ctypes.data, array.strides)
+        return array.dtype, array.shape, place
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._identity() == other._identity()
+        return isinstance(other, Constant) and self._identity == other._identity
 
     def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
         return self.array.shape, DType[self.array.dtype.name]

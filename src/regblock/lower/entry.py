@@ -4,18 +4,29 @@ The request's table of extents holds each input's shape and strides, then each o
 from data. runtime/c/kernel.h describes the signature that is exported beside the function.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, takewhile
 
 from regblock.dtypes import DType
 from regblock.graph.sources import Input, given_extent, given_stride
-from regblock.lang import Index, equal, kernel, leave_kernel, support, support_value, when
+from regblock.lang import (
+    Index,
+    equal,
+    forever,
+    kernel,
+    leave_kernel,
+    leave_loop,
+    negation,
+    support,
+    support_value,
+    when,
+)
 from regblock.lang.functions import trace_entry
 from regblock.lang.ir import Function
 from regblock.lang.machine import Machine
 from regblock.lower.binding import Binder
-from regblock.lower.plan import Action, Buffer, Plan, Read, Step, buffers_of
+from regblock.lower.plan import Action, Buffer, Enter, Extend, Leave, Plan, Read, Step, Swap, buffers_of
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import UNBOUNDED, Atom
 
@@ -30,6 +41,18 @@ class Entry:
     function: Function
     signature: list[int]
     messages: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class _Block:
+    enter: Enter
+    actions: "list[Action | _Block]"
+
+
+def _nested(actions: Iterator[Action]) -> list[Action | _Block]:
+    """Up to the `Leave` of the current block."""
+    inside = takewhile(lambda action: not isinstance(action, Leave), actions)
+    return [_Block(action, _nested(actions)) if isinstance(action, Enter) else action for action in inside]
 
 
 def trace_plan(name: str, plan: Plan, machine: Machine, functions: dict[object, Function]) -> Entry:
@@ -47,6 +70,7 @@ class _Tracer:
         self.free_places = count()
         self.places: dict[Atom, int] = {}
         self.allocated: set[Buffer] = set()
+        self.has_blocks = any(isinstance(action, Enter) for action in plan.actions)
         for tensor in plan.inputs:
             source = tensor.operation
             assert isinstance(source, Input)
@@ -66,22 +90,23 @@ class _Tracer:
             with when(support_value("is_loading", DType.bool)):
                 self.trace_actions(self.plan.loading)
                 leave_kernel()
-        self.trace_actions(self.plan.actions)
+        self.trace_actions(_nested(iter(self.plan.actions)))
         binder = self.binder()
         for output, places in zip(self.plan.outputs, self.output_places, strict=True):
             assert output.buffer is not None
-            self.allocate(output.buffer, binder)  # no step writes an output that is always empty
+            if output.buffer not in self.allocated or self.has_blocks:  # an empty output may have had no step
+                self.allocate(output.buffer, binder)
             for place, extent in zip(places, output.shape, strict=True):
                 support("set_extent", place, binder.extent(extent))
 
-    def trace_actions(self, actions: Sequence[Action]) -> None:
+    def trace_actions(self, actions: Sequence[Action | _Block]) -> None:
         for start in range(0, len(actions), _ACTIONS_PER_PART):
             part = actions[start : start + _ACTIONS_PER_PART]
 
-            def steps(part: Sequence[Action] = part) -> None:
+            def steps(part: Sequence[Action | _Block] = part) -> None:
                 binder = self.binder()
                 for action in part:
-                    getattr(self, f"trace_{type(action).__name__.lower()}")(action, binder)
+                    getattr(self, f"trace_{type(action).__name__.strip('_').lower()}")(action, binder)
 
             kernel(steps)()
             with when(support_value("has_failed", DType.bool)):
@@ -92,13 +117,13 @@ class _Tracer:
         return len(self.messages) - 1
 
     def allocate(self, buffer: Buffer, binder: Binder) -> None:
-        if buffer.kind in ("temporary", "output") and buffer not in self.allocated:
-            self.allocated.add(buffer)
-            support(f"allocate_{buffer.kind}", buffer.index, binder.extent(buffer.size), buffer.dtype.size)
+        self.allocated.add(buffer)
+        support(f"allocate_{buffer.kind}", buffer.index, binder.extent(buffer.size), buffer.dtype.size)
 
     def begin(self, action: Action, origin: str, binder: Binder) -> None:
         for buffer in buffers_of(action):
-            self.allocate(buffer, binder)
+            if buffer.kind in ("temporary", "output") and buffer not in self.allocated and not buffer.is_home:
+                self.allocate(buffer, binder)
         with when(~support_value("begin_step", DType.bool, self.message(origin, ""))):
             leave_kernel()
 
@@ -129,3 +154,22 @@ class _Tracer:
                 leave_kernel()
             else:
                 self.refuse(guard.origin, guard.message, list(map(self.binder().extent, guard.values)))
+
+    def trace_block(self, block: _Block, binder: Binder) -> None:
+        condition, iteration = block.enter.condition, block.enter.iteration
+        if iteration is None:
+            with when(negation(equal(binder.extent(condition), 0))):
+                return self.trace_actions(block.actions)
+        support("set_extent", place := self.places.setdefault(iteration, next(self.free_places)), 0)
+        with forever():
+            with when(equal(self.binder().extent(condition), 0)):
+                leave_loop()
+            self.trace_actions(block.actions)
+            support("set_extent", place, self.binder().extent(iteration.extent + 1))
+
+    def trace_swap(self, swap: Swap, binder: Binder) -> None:
+        support("swap_temporaries", swap.first.index, swap.second.index)
+
+    def trace_extend(self, extend: Extend, binder: Binder) -> None:
+        counts = binder.extent(extend.kept), binder.extent(extend.more)
+        support("extend_temporary", extend.buffer.index, extend.spare.index, *counts, extend.buffer.dtype.size)

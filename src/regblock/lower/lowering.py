@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -59,7 +60,14 @@ class Lowering:
         self.machine, self.plan = machine, plan
         self.values: dict[Tensor, Lazy] = {}
         self.weights: dict[Buffer, Tensor] = {}
+        self.results: dict[Tensor, list[Buffer]] = {}  # of control flow
         self._deferred: dict[Buffer, Producer] = {}
+
+    def nested(self) -> Lowering:
+        """For a body, which adds to the same plan and weights."""
+        inner = copy.copy(self)
+        inner.values, inner._deferred = {}, {}
+        return inner
 
     def lane_count(self, lanes: Lanes) -> Extent:
         if lanes.static_count is not None:

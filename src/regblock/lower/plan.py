@@ -11,6 +11,7 @@ from regblock.graph.core import Tensor
 from regblock.graph.movement import View
 from regblock.lang import Lanes, Value
 from regblock.shapes import strides
+from regblock.shapes.extents import product
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Atom, Extent, Shape
 from regblock.trees import leaves
@@ -21,12 +22,23 @@ Term: TypeAlias = Literal["prepare_inputs", "compute", "restore_outputs", "fallb
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` elements. `index` is a position among the plan's inputs, weights or outputs, or a temporary's slot."""
+    """`size` elements. `index` is a position among the plan's inputs, weights or outputs, or a temporary's slot.
+
+    A result of control flow `is_home` to buffers of the bodies, which share its place and allocate it at their own
+    sizes. If it `is_swapped` with other slots, it can't become an output.
+    """
 
     dtype: DType
     size: Extent
     kind: Literal["input", "weight", "output", "temporary"] = "temporary"
     index: int = -1
+    home: Buffer | None = None
+    is_home: bool = False
+    is_swapped: bool = False
+
+    @property
+    def place(self) -> Buffer:
+        return self.home.place if self.home else self
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,14 @@ class Stored:
     @property
     def is_contiguous(self) -> bool:
         return strides.is_contiguous(self.shape, self.strides)
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether it is exactly the contents of a temporary that can still be given another place."""
+        buffer = self.buffer
+        if buffer is None or buffer.kind != "temporary" or buffer.home or buffer.is_swapped:
+            return False
+        return self.offset == 0 and self.is_contiguous and buffer.size == product(self.shape)
 
     def viewed(self, view: View) -> Stored:
         offset, steps = view.located(self.strides)
@@ -78,7 +98,41 @@ class Read:
     origin: str
 
 
-Action: TypeAlias = Step | Read | Guard
+@dataclass(frozen=True, eq=False)
+class Enter:
+    """The actions up to the matching `Leave` run if `condition` holds.
+
+    With an `iteration`, which counts from 0, they repeat while it holds, and `carried` buffers keep their contents.
+    """
+
+    condition: Extent
+    origin: str
+    iteration: Atom | None = None
+    carried: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Leave:
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Swap:
+    first: Buffer
+    second: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Extend:
+    """Makes room for `more` elements after those `kept`. If the buffer must move, it trades slots with `spare`."""
+
+    buffer: Buffer
+    spare: Buffer
+    kept: Extent
+    more: Extent
+
+
+Action: TypeAlias = Step | Read | Guard | Enter | Leave | Swap | Extend
 
 
 def buffers_of(action: Action) -> list[Buffer]:

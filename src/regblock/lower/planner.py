@@ -6,6 +6,7 @@ from regblock.discovery import import_all
 from regblock.dtypes import DType
 from regblock.graph.arithmetic import Map
 from regblock.graph.chance import Draw
+from regblock.graph.control import Control
 from regblock.graph.core import Graph, Tensor, consumers, in_order
 from regblock.graph.layout import RowMajor, layout_of
 from regblock.graph.movement import Reshape, Take, View
@@ -33,6 +34,14 @@ def is_claimed(tensor: Tensor) -> bool:
 def make_plan(graph: Graph, machine: Machine, *, prepares_weights: bool = False) -> Plan:
     """Unless it `prepares_weights`, a plan leaves work that needs no input to the plan that does."""
     lowering = Lowering(machine, Plan(graph.inputs))
+    lower_graph(lowering, graph, prepares_weights)
+    for tensor in graph.outputs:
+        _return(lowering, tensor)
+    return _finish(lowering)
+
+
+def lower_graph(lowering: Lowering, graph: Graph, prepares_weights: bool = False) -> None:
+    """Gives each tensor its value. The inputs of a body have theirs already."""
     prepared = set() if prepares_weights else _preparable(in_order(graph.roots))
     order = in_order(graph.roots, prepared)
     shared = _shared(order, graph.roots)
@@ -43,7 +52,8 @@ def make_plan(graph: Graph, machine: Machine, *, prepares_weights: bool = False)
     for tensor in order:
         rule = rule_for(tensor)
         assert rule is not None, f"nothing lowers {tensor}"
-        lazy = Lazy.of(lowering.weight(tensor)) if tensor in prepared else rule(lowering, tensor, tensor.operation)
+        lazy = Lazy.of(lowering.weight(tensor)) if tensor in prepared else lowering.values.get(tensor)
+        lazy = lazy or rule(lowering, tensor, tensor.operation)
         lowering.values[tensor] = lazy
         is_dear = lowering.is_deferred(lazy) or ((lazy.cost > _RECOMPUTED_COST or lazy.loads > 1) and not lazy.is_outer)
         if (tensor in shared and is_dear) or len(lazy.program.instructions) > _LARGEST_EXPRESSION:
@@ -52,9 +62,6 @@ def make_plan(graph: Graph, machine: Machine, *, prepares_weights: bool = False)
             name, source = unread.pop()
             lowering.plan.actions.append(Read(name, lowering.strided(source), source.origin))
             guards = _check_guards(lowering, guards, unread)
-    for tensor in graph.outputs:
-        _return(lowering, tensor)
-    return _finish(lowering)
 
 
 def vector_length(lowering: Lowering) -> Tensor:
@@ -76,8 +83,10 @@ def _check_guards(lowering: Lowering, guards: list[Guard], unread: Sequence[tupl
     """Add the guards whose symbols are known by now to the plan, and return the others."""
     unknown = {name for name, _ in unread}
     waiting: list[Guard] = []
-    for guard in guards:
+    for position, guard in enumerate(guards):
         is_ready = all(unknown.isdisjoint(symbols(extent)) for extent in (guard.condition, *guard.values))
+        if guard.is_barrier and not is_ready:
+            return waiting + guards[position:]
         (lowering.plan.actions if is_ready else waiting).append(guard)
     return waiting
 
@@ -86,7 +95,7 @@ def _preparable(order: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that need a step of their own, but no input. What fuses into its readers is left to them."""
     fixed: set[Tensor] = set()
     for tensor in order:
-        varies = isinstance(tensor.operation, Input | Draw) or leaves(tensor.operation, Polynomial)
+        varies = isinstance(tensor.operation, Input | Draw | Control) or leaves(tensor.operation, Polynomial)
         if not varies and fixed.issuperset(tensor.inputs):
             fixed.add(tensor)
     return {
@@ -111,9 +120,7 @@ def _shared(order: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
 def _return(lowering: Lowering, tensor: Tensor) -> None:
     """A temporary that holds exactly the tensor becomes the output itself. Anything else is copied."""
     stored = lowering.strided(tensor)
-    assert stored.buffer is not None
-    is_exact = stored.offset == 0 and stored.is_contiguous and stored.buffer.size == extents.product(stored.shape)
-    if stored.buffer.kind != "temporary" or not is_exact:
+    if not stored.is_movable:
         assert layout_of(tensor) == RowMajor()
         stored = lowering.copy(Lazy.of(stored).attributed(tensor.origin), "restore_outputs")
     assert stored.buffer is not None
@@ -122,11 +129,18 @@ def _return(lowering: Lowering, tensor: Tensor) -> None:
 
 
 def _finish(lowering: Lowering) -> Plan:
+    """Weights that are computed alike are stored once, though each body has its own tensors for them."""
     plan = lowering.plan
+    forms: dict[object, int] = {}
+    form_of: dict[Tensor, int] = {}
+    for tensor in in_order(lowering.weights.values()):
+        form_of[tensor] = forms.setdefault((tensor.operation, *map(form_of.get, tensor.inputs)), len(forms))
+    indices: dict[int, int] = {}
     for action in plan.actions:
         for buffer in buffers_of(action):
             if buffer.kind == "weight" and buffer.index < 0:
-                buffer.index = len(plan.weights)
-                plan.weights.append(lowering.weights[buffer])
+                buffer.index = indices.setdefault(form_of[lowering.weights[buffer]], len(plan.weights))
+                if buffer.index == len(plan.weights):
+                    plan.weights.append(lowering.weights[buffer])
     assign_slots(plan)
     return plan

@@ -11,6 +11,7 @@ import numpy as np
 
 from regblock.dtypes import Array, DType
 from regblock.errors import InputError, OutOfMemoryError
+from regblock.variants import OTHER_BRANCH, NeedsOtherBranch
 from regblock.zdnn import Counters
 
 # The outputs; None if the arguments need normalising first; or a failure's status, message number and four values.
@@ -77,5 +78,7 @@ class Program(ABC):
         if status == Status.OUT_OF_MEMORY:
             raise OutOfMemoryError(f"the request needs a block of {values[0]:,} bytes, and there is no memory for it")
         origin, template = self.entry.messages[message]
+        if template == OTHER_BRANCH:
+            raise NeedsOtherBranch(f"{origin}: {template}", values[0], bool(values[1]))
         template = "index {} is out of range for an axis of {}" if status == Status.BAD_INDEX else template
         raise InputError(f"{origin}: " * bool(origin) + template.format(*values))

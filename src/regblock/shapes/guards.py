@@ -12,13 +12,15 @@ class Guard:
     """Checked before any step that depends on its symbols.
 
     `message` has one `{}` for each of `values`. A guard without a message only protects an optimisation: when it
-    fails, the request runs again on code compiled without assumptions.
+    fails, the request runs again on code compiled without assumptions. Later guards wait for a barrier, because they
+    belong to the branch that it chose.
     """
 
     condition: Extent
     origin: str = ""
     message: str | None = None
     values: tuple[Extent, ...] = ()
+    is_barrier: bool = False
 
 
 @dataclass
@@ -47,6 +49,12 @@ class Constraints:
             return condition == 1
         self.guards.setdefault(condition, Guard(condition))
         return True
+
+    def rely_on(self, condition: Extent, message: str | None, *values: Extent) -> None:
+        """For the choice of a branch, which everything that follows depends on."""
+        if condition == 0:
+            raise ModelError((message or "the branch that is taken can't run").format(*values))
+        self.guards.setdefault(condition, Guard(condition, self.origin, message, values, is_barrier=True))
 
     def require_equal(self, a: Extent, b: Extent, message: str) -> Extent:
         self.require(extents.equal(a, b), message, a, b)

@@ -138,6 +138,22 @@ REGBLOCK_INLINE void regblock_allocate_temporary(RegblockRequest *request, int64
   if ((uint64_t)bytes >= (uint64_t)request->slots[slot].capacity) request->grow_slot(request, &request->slots[slot], bytes);
 }
 
+REGBLOCK_INLINE void regblock_swap_temporaries(RegblockRequest *request, int64_t a, int64_t b) {
+  RegblockSlot first = request->slots[a];
+  request->slots[a] = request->slots[b], request->slots[b] = first;
+}
+
+// Makes room for `more` elements after those `kept`. It doubles, so that appending takes linear time in all.
+static inline void regblock_extend_temporary(
+    RegblockRequest *request, int64_t slot, int64_t spare, int64_t kept, int64_t more, int64_t size) {
+  int64_t bytes = regblock_saturating_multiply(request, kept + more, size);
+  if ((uint64_t)bytes < (uint64_t)request->slots[slot].capacity) return;
+  regblock_allocate_temporary(request, spare, kept + (more > kept ? more : kept), size);
+  if (regblock_has_failed(request)) return;
+  if (kept) __builtin_memcpy(request->slots[spare].data, request->slots[slot].data, kept * size);
+  regblock_swap_temporaries(request, slot, spare);
+}
+
 REGBLOCK_INLINE void regblock_allocate_output(RegblockRequest *request, int64_t index, int64_t count, int64_t size) {
   request->allocate_output(request, index, regblock_saturating_multiply(request, count, size));
 }

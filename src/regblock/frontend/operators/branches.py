@@ -1,0 +1,93 @@
+"""If."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import onnx
+
+from regblock import decisions
+from regblock.dtypes import DType
+from regblock.errors import ModelError, UnsupportedError
+from regblock.frontend import choices
+from regblock.frontend.containers import Absent, Tensors, Value, readable
+from regblock.frontend.registry import operator
+from regblock.graph import build
+from regblock.graph.core import Tensor, constraints
+from regblock.graph.nesting import Nest, join
+from regblock.shapes.polynomial import Extent
+from regblock.variants import OTHER_BRANCH
+
+if TYPE_CHECKING:
+    from regblock.frontend.nodes import Scope
+
+
+def scalar(tensor: Tensor, dtype: DType, what: str) -> Tensor:
+    if tensor.dtype is not dtype:
+        raise ModelError(f"{what} must be {dtype}, not {tensor.dtype}")
+    return build.reshape(tensor, ())
+
+
+@operator("If")
+def branch(flag: Tensor, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, scope: Scope) -> list[Value]:
+    (condition,), state = build.to_extents(scalar(flag, DType.bool, "the condition"), (0, 1)), constraints()
+    sides = [(condition, then_branch), (1 - condition, else_branch)]
+    for holds, graph in sides:
+        if holds == 1 or holds in state.guards:
+            return scope.run_graph(graph)
+    built = []
+    for (holds, graph), (otherwise, other) in zip(sides, sides[::-1], strict=True):
+        try:
+            built.append(choices.backtracking(partial(_nested, scope, graph, holds)))
+        except UnsupportedError:
+            raise
+        except ModelError as error:  # an assumption may be what makes it invalid; if so, the general code has it
+            message = f"the branch that is taken can't run: {error}".replace("{", "{{").replace("}", "}}")
+            state.rely_on(otherwise, None if state.optimistic else message)
+            return scope.run_graph(other)
+    nests, results, flattened = zip(*built, strict=True)
+    if _form(results[0], flattened[0]) == _form(results[1], flattened[1]):
+        outputs = [[tensor for parts in side for tensor in parts] for side in flattened]
+        return _restored(results[0], flattened[0], join(condition, nests, outputs))
+    choice = zlib.crc32(repr((state.origin, [each.name for _, graph in sides for each in graph.output])).encode())
+    is_first = choices.side_of(choice)
+    holds, graph = sides[not is_first]
+    decisions.declined("both branches", state.origin, "they differ in rank, so the other is compiled on first need")
+    state.rely_on(holds, OTHER_BRANCH, choice, int(not is_first))
+    return scope.run_graph(graph)
+
+
+def _nested(scope: Scope, graph: onnx.GraphProto, holds: Extent) -> tuple[Nest, list[Value], list[list[Tensor]]]:
+    nest = Nest()
+    nest.know(holds)
+    with nest.builder.active():
+        results = scope.run_graph(graph)
+        return nest, results, list(map(_tensors_in, results))
+
+
+def _tensors_in(value: Value) -> list[Tensor]:
+    if isinstance(value, Tensor | Absent):
+        return [value] if isinstance(value, Tensor) else []
+    sequence = readable(value)
+    return [sequence.whole] if sequence.whole else sequence.items()
+
+
+def _form(values: Sequence[Value], parts: Sequence[list[Tensor]]) -> object:
+    """What must be the same in both branches."""
+    kinds = [(type(each), isinstance(each, Tensors) and each.whole is None) for each in values]
+    return kinds, [[tensor.rank for tensor in each] for each in parts]
+
+
+def _restored(values: Sequence[Value], parts: Sequence[list[Tensor]], tensors: list[Tensor]) -> list[Value]:
+    """`values`, with their parts replaced by `tensors`."""
+    supply, restored = iter(tensors), list[Value]()
+    for value, own in zip(values, parts, strict=True):
+        new = [next(supply) for _ in own]
+        if isinstance(value, Tensors):
+            restored.append(Tensors.unstacking(*new) if value.whole else Tensors.of(new))
+        else:
+            restored.append(new[0] if new else value)
+    return restored

@@ -1,0 +1,122 @@
+"""Operators on sequences and optionals."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import onnx
+
+from regblock.dtypes import DType
+from regblock.errors import ModelError
+from regblock.frontend.containers import Absent, Growing, Tensors, Value, readable
+from regblock.frontend.operators.indexing import split_axis
+from regblock.frontend.registry import extents_of, numbers_of, operator
+from regblock.graph import build
+from regblock.graph.core import Tensor, constraints
+from regblock.graph.sources import constant
+from regblock.shapes import extents
+from regblock.shapes.polynomial import Extent
+
+if TYPE_CHECKING:
+    from regblock.frontend.nodes import Scope
+
+
+@operator("SequenceEmpty", "SequenceConstruct")
+def construct(*items: Tensor, dtype: int | None = None) -> Value:
+    return Tensors.of(items)
+
+
+@operator("SequenceLength")
+def length(sequence: Value) -> Tensor:
+    return build.as_tensor(readable(sequence).length, DType.int64)
+
+
+@operator("SequenceAt")
+def element(sequence: Value, position: Tensor) -> Tensor:
+    (index,), count = extents_of(position), readable(sequence).length
+    inside = extents.minimum(extents.at_most(-count, index), extents.less(index, count))
+    constraints().require(inside, "position {} is out of range for a sequence of {}", index, count)
+    return readable(sequence).at(extents.select(extents.less(index, 0), index + count, index))
+
+
+def _position(position: Tensor | None, count: int, last: int) -> int:
+    (index,) = numbers_of(position) if position else (last,)
+    if not -count <= index <= last or last < 0:
+        raise ModelError(f"position {index} is out of range for a sequence of {count}")
+    return int(index)
+
+
+@operator("SequenceInsert")
+def insert(sequence: Value, tensor: Tensor, position: Tensor | None = None) -> Value:
+    if isinstance(sequence, Growing) and position is None:
+        return Growing(sequence.identity, (*sequence.added, tensor))
+    given = readable(sequence)
+    if position is None and not isinstance(given.length, int):
+        return Tensors.unstacking(build.concat([given.stacked(), build.unsqueeze(tensor, 0)], 0))
+    items = given.items()
+    items.insert(_position(position, len(items), len(items)), tensor)
+    return Tensors.of(items)
+
+
+@operator("SequenceErase")
+def erase(sequence: Value, position: Tensor | None = None) -> Value:
+    items = readable(sequence).items()
+    del items[_position(position, len(items), len(items) - 1)]
+    return Tensors.of(items)
+
+
+@operator("SplitToSequence")
+def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> Value:
+    axis = build.axis_of(axis, x.rank)
+    if split is None:
+        whole = build.move_axis(x, axis, 0)
+        return Tensors.unstacking(build.unsqueeze(whole, axis + 1) if keepdims else whole)
+    if split.rank:
+        return Tensors.of(split_axis(x, split, axis=axis, outputs=0))
+    (size,), total = extents_of(split), x.shape[axis]
+    constraints().require(extents.less(0, size), "parts can't have the extent {}", size)
+
+    def part(position: Extent) -> Tensor:
+        return build.slice_axis(x, axis, position * size, extents.minimum(size, total - position * size))
+
+    return Tensors(extents.floor_divide(total + size - 1, size), part)
+
+
+@operator("ConcatFromSequence")
+def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int) -> Tensor:
+    given = readable(sequence)
+    if given.whole is None:
+        return build.concat([build.unsqueeze(each, axis) if new_axis else each for each in given.items()], axis)
+    constraints().require(extents.less(0, given.length), "the sequence is empty")
+    if new_axis:
+        return build.move_axis(given.whole, 0, axis)
+    shape = given.whole.shape[1:]
+    axis = build.axis_of(axis, len(shape))
+    return build.reshape(
+        build.move_axis(given.whole, 0, axis), build.with_extent(shape, axis, given.length * shape[axis])
+    )
+
+
+@operator("SequenceMap")
+def sequence_map(*inputs: Value, body: onnx.GraphProto, scope: Scope) -> list[Value]:
+    count = len(readable(inputs[0]).items())
+    columns = [[each] * count if isinstance(each, Tensor) else readable(each).items() for each in inputs]
+    rows = [scope.run_tensors(body, row) for row in zip(*columns, strict=True)]
+    return [Tensors.of([row[index] for row in rows]) for index in range(len(body.output))]
+
+
+@operator("Optional")
+def optional(value: Value | None = None, *, type: object = None) -> Value:
+    return value or Absent()
+
+
+@operator("OptionalHasElement")
+def has_element(value: Value | None = None) -> Tensor:
+    return constant(value not in (None, Absent()))
+
+
+@operator("OptionalGetElement")
+def get_element(value: Value) -> Value:
+    if value == Absent():
+        raise ModelError("the optional has no value")
+    return value
