@@ -142,6 +142,24 @@ def kokoro(path: Path) -> Cases:
     return {f"p{count}": {"input_ids": ids(1, count, below=150), **voice} for count in (5, 16)}
 
 
+def whisper_decoder(path: Path) -> Cases:
+    """Optimum's merged decoder: one If on `use_cache_branch`, with a whole decoder in each branch."""
+
+    def feed(batch: int, new: int, past: int, frames: int) -> Feed:
+        lengths = {"decoder": past, "encoder": frames if past else 0}
+        cache = {
+            f"past_key_values.{layer}.{part}.{kind}": noise(batch, 6, length, 64)
+            for layer in range(4)
+            for part, length in lengths.items()
+            for kind in ("key", "value")
+        }
+        given = {"input_ids": ids(batch, new), "encoder_hidden_states": noise(batch, frames, 384)}
+        return given | cache | {"use_cache_branch": np.array([past > 0])}
+
+    download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx", path)
+    return {"first": feed(1, 4, 0, 1500), "later": feed(1, 1, 20, 1500), "b2": feed(2, 1, 7, 50)}
+
+
 EXPORTED = {
     "lstm-tagger": partial(tagger, torch.nn.LSTM),
     "gru-tagger": partial(tagger, torch.nn.GRU),
@@ -151,6 +169,7 @@ EXPORTED = {
 }
 MODELS: dict[str, Callable[[Path], Cases]] = {
     "piper-published": piper,
+    "whisper-decoder-published": whisper_decoder,
     "kokoro-published": kokoro,
     **{f"{name}-traced": partial(recipe, traced=True) for name, recipe in EXPORTED.items()},
     **{name: partial(recipe, traced=False) for name, recipe in EXPORTED.items()},
