@@ -2,6 +2,7 @@
 
 from regblock.compiler.namespaces import in_namespace
 from regblock.dtypes import DType, NarrowTypes
+from regblock.graph.control import at_every_depth
 from regblock.graph.core import Graph
 from regblock.graph.sources import Input
 from regblock.lang.machine import Caches
@@ -25,7 +26,9 @@ def target_of(device: Device) -> Target:
 def generate_code(graph: Graph, target: Target, optimistic: bool = True, settings: Settings = EXACT) -> Generated:
     with stage("Generating kernels"):
         types = NarrowTypes(tuple(target.narrow_tiles()), target.lanes(DType.float32).converts_float16)
-        return generate(optimise(graph, optimistic, is_claimed, settings, types), target)
+        return generate(
+            at_every_depth(lambda each: optimise(each, optimistic, is_claimed, settings, types), graph), target
+        )
 
 
 def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Compiled:
