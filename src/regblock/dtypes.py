@@ -88,6 +88,31 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Blocking:
+    """Unsigned weights of `bits`, in blocks of `length` along K, as rows of 32-bit words with one column per column.
+
+    A block's *record* is `words` rows of weights, the first in each word's lowest bits; then a row of float32 scales;
+    then, unless all share the one `zero`, a row of float32 zero points.
+    """
+
+    bits: int
+    length: int
+    zero: float | None
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def words(self) -> int:
+        return self.length // self.per_word
+
+    @property
+    def rows(self) -> int:
+        return self.words + 1 + (self.zero is None)
+
+
+@dataclass(frozen=True)
 class NarrowTypes:
     """What the passes know of a target: its narrow products, best first, and whether it widens float16 cheaply."""
 

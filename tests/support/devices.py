@@ -16,10 +16,10 @@ from regblock.toolchain.architectures import ARCHITECTURES, host
 
 # So small that modest shapes span several cache blocks.
 SMALL_CACHES = (4096, 32768)
-# QEMU has no AVX-512. The same C is compiled for AVX2, and the header turns each AVX-512 builtin into a call to SIMDe.
+# QEMU has no AVX-512 or VNNI. The same C is compiled for AVX2, and the header turns their builtins into SIMDe calls.
 SIMDE = Path(__file__).parents[2] / ".tools/simde/usr/include"
 WITHOUT_AVX512 = (
-    *("-Xclang", "-target-feature", "-Xclang", "-avx512f"),
+    *("-Xclang", "-target-feature", "-Xclang", "-avx512f", "-Xclang", "-target-feature", "-Xclang", "-avxvnni"),
     *(f"-idirafter{SIMDE}", "-include", str(Path(__file__).with_name("avx512.h"))),
 )
 
@@ -67,7 +67,7 @@ def guarded(target, cpu=None, caches=SMALL_CACHES):
     architecture = ARCHITECTURES[choice.listing.architecture or host().name]
     if not cpu and architecture == host() and _runs_natively(target):
         return Device(str(choice), architecture, caches, (), guard_pages=True)
-    if choice.listing.name == "avx512":
+    if choice.listing.name == "avx512" or "avx_vnni" in choice.needs:
         launcher, flags = guarded("avx2", cpu).launcher, WITHOUT_AVX512
     else:
         launcher, flags = emulator.command(architecture), ()

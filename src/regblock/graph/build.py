@@ -1,6 +1,6 @@
 """The vocabulary that operators and passes build graphs with. It has NumPy's meaning, and checks what it is given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
@@ -211,20 +211,24 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     return cast(divide(total, extents.product(x.shape[axis] for axis in axes)), x.dtype)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    dtype = _common_type((a, b))
-    if 0 in (a.rank, b.rank) or dtype is DType.bool:
+def _contract(left: Tensor, right: Tensor) -> Tensor:
+    dtype = _common_type((left, right))
+    return cast(make(Contract(), cast(left, dtype.arithmetic), cast(right, dtype.arithmetic)), dtype)
+
+
+def matmul(a: Tensor, b: Tensor, product: Callable[[Tensor, Tensor], Tensor] = _contract) -> Tensor:
+    """`product` multiplies two stacks of matrices whose batch axes are the same."""
+    if 0 in (a.rank, b.rank) or a.dtype is DType.bool:
         raise ModelError(f"can't multiply {a.dtype}{list(a.shape)} by {b.dtype}{list(b.shape)} as matrices")
     if b.rank == 1:
-        return reshape(matmul(a, unsqueeze(b, 1)), a.shape[:-1])
+        return reshape(matmul(a, unsqueeze(b, 1), product), a.shape[:-1])
     depth = constraints().require_equal(
         a.shape[-1], b.shape[-2], "the left operand has {} columns, but the right {} rows"
     )
     if b.rank == 2 and a.rank != 2:  # one tall product serves the whole batch
-        return reshape(matmul(reshape(a, (extents.product(a.shape[:-1]), a.shape[-1])), b), (*a.shape[:-1], b.shape[1]))
+        tall = reshape(a, (extents.product(a.shape[:-1]), a.shape[-1]))
+        return reshape(matmul(tall, b, product), (*a.shape[:-1], b.shape[1]))
     if a.rank == 1:
-        return index_axis(matmul(unsqueeze(a, 0), b), b.rank - 2, 0)
+        return index_axis(matmul(unsqueeze(a, 0), b, product), b.rank - 2, 0)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    left = broadcast_to(cast(a, dtype.arithmetic), (*batch, a.shape[-2], depth))
-    right = broadcast_to(cast(b, dtype.arithmetic), (*batch, depth, b.shape[-1]))
-    return cast(make(Contract(), left, right), dtype)
+    return product(broadcast_to(a, (*batch, a.shape[-2], depth)), broadcast_to(b, (*batch, depth, b.shape[-1])))

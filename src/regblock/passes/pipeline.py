@@ -6,7 +6,7 @@ from functools import partial
 from regblock.dtypes import NarrowTypes
 from regblock.graph.core import Composite, Graph, Tensor, in_order
 from regblock.graph.rewrite import rewrite
-from regblock.passes import activations, attention, layout, norms, pruning, storage
+from regblock.passes import activations, attention, dequantised, integers, layout, norms, precision, pruning, storage
 from regblock.variants import Settings
 
 
@@ -36,6 +36,9 @@ def optimise(
     graph = rewrite(graph, attention.attention, attention.tidy, optimistic=optimistic)
     if optimistic:
         graph = pruning.prune_rows(graph)
+    narrowing = partial(precision.lower_precision, settings.precision, types)
+    graph = rewrite(graph, dequantised.multiply_integers, narrowing, optimistic=optimistic)
+    graph = rewrite(graph, partial(integers.use_instructions, types), optimistic=optimistic)
     while any(map(is_unclaimed, in_order(graph.roots))):
         graph = rewrite(graph, expand, optimistic=optimistic)
     return rewrite(graph, partial(storage.store_narrow, types), layout.pack_weights)

@@ -1,11 +1,14 @@
 """Stores float32 weights in 16 bits when all of them survive that. Results don't change; memory traffic halves."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from regblock.dtypes import Array, DType, NarrowTypes
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract, Map
 from regblock.graph.core import Tensor, make
+from regblock.graph.grouping import grouped_product, right_panels
 from regblock.graph.layout import Convert, PanelLayout
 from regblock.graph.movement import Take
 from regblock.graph.rewrite import arguments
@@ -34,27 +37,32 @@ def sixteen_bits(array: Array, dtype: DType) -> Array | None:
     return narrowed
 
 
-def _narrowed(weights: Tensor, with_float16: bool, smallest: int = _SMALLEST) -> tuple[Array, DType] | None:
+def _narrowed(weights: Tensor, dtypes: Sequence[DType], smallest: int = _SMALLEST) -> tuple[Array, DType] | None:
     source = weights.operation
     if isinstance(source, Constant) and weights.dtype is DType.float32 and source.array.size >= smallest:
-        for dtype in (DType.bfloat16, DType.float16)[: 1 + with_float16]:
+        for dtype in dtypes:
             if (bits := sixteen_bits(source.array, dtype)) is not None:
                 return bits, dtype
     return None
 
 
-def narrow_panels(bits: Array, dtype: DType) -> Tensor:
-    return make(Convert(PanelLayout(holds=dtype)), constant(bits))
+def sixteen_bit_product(types: NarrowTypes, left: Tensor, bits: Array, dtype: DType, rounds_left: bool) -> Tensor:
+    """`left` by weights of `dtype`. An instruction for that type serves if `left` may be rounded to it too."""
+    product = next((each for each in types.products if each.right is dtype), None)
+    if product and rounds_left:
+        return grouped_product(left, right_panels(constant(bits), product), product)
+    return make(Contract(), left, make(Convert(PanelLayout(holds=dtype)), constant(bits)))
 
 
 def store_narrow(types: NarrowTypes, tensor: Tensor) -> Tensor | None:
     """Where widening float16 takes many instructions, only a model that asks for that type is stored in it."""
+    cheap = (DType.bfloat16, DType.float16)[: 1 + types.converts_float16]
     if isinstance(tensor.operation, Contract):
         left, right = tensor.inputs
-        is_asked = any(source.dtype is DType.float16 for source in arguments(left, "cast"))
-        if found := _narrowed(right, types.converts_float16 or is_asked):
-            return make(tensor.operation, left, narrow_panels(*found))
-    if isinstance(tensor.operation, Take) and (found := _narrowed(tensor.inputs[0], types.converts_float16)):
+        asked = [x.dtype for x in arguments(left, "cast") if x.dtype.is_float and x.dtype.bits == 16]
+        if found := _narrowed(right, asked, 2) or _narrowed(right, cheap):
+            return sixteen_bit_product(types, left, *found, found[1] in asked)
+    if isinstance(tensor.operation, Take) and (found := _narrowed(tensor.inputs[0], cheap)):
         bits, dtype = found
         if dtype is DType.float16:
             return build.cast(make(Take(), constant(bits.view(np.float16)), tensor.inputs[1]), DType.float32)

@@ -41,6 +41,7 @@ class Paired(TileInstruction):
 class OuterProduct(Paired):
     """`xvf32gerpp`: a 4 x 4 block in one of eight accumulators, each of which overlays four VSX registers."""
 
+    mnemonic: ClassVar[str] = "xvf32gerpp"
     rows = 4
     left_rows = 4
 
@@ -51,7 +52,7 @@ class OuterProduct(Paired):
         return self.load_right(rows[0], len(rows) // self.rows)
 
     def accumulate(self, accumulator: Variable[Value], left: Value, right: Value) -> None:
-        template = f"__builtin_mma_xvf32gerpp(&{{0}}, ({_BYTES}){{1}}, ({_BYTES}){{2}})"
+        template = f"__builtin_mma_{self.mnemonic}(&{{0}}, ({_BYTES}){{1}}, ({_BYTES}){{2}})"
         intrinsic_statement(template, accumulator.storage, left, right)
 
     def extract(self, accumulator: Variable[Value]) -> list[Value]:

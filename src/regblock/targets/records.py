@@ -29,8 +29,10 @@ class Record:
     stream_group: int = 2
     prefetch: bool = False
     cores: tuple[str, ...] = ()
+    one_integer_multiplier: bool = False  # beside several adders, so that integer tiles trade multiplies for adds
 
 
+_AVX2 = Record("generic", "avx2", 6, 2, 4, 4, (32 * KIB, 512 * KIB), prefetch=True)
 _NEON = Record("generic", "neon", 8, 3, 4, 2, (64 * KIB, 1024 * KIB), prefetch=True)
 _SVE = replace(_NEON, target="sve", stream_group=1)
 _RVV = Record("generic", "rvv", 7, 1, 4, 4, (32 * KIB, 256 * KIB), tile_group=4, stream_group=4)
@@ -40,7 +42,8 @@ _Z14 = Record("z14", "z14", 6, 4, 4, 4, (128 * KIB, 4096 * KIB), cores=("z14",))
 RECORDS = (
     Record("generic", "scalar", 3, 4, 2, 1, (32 * KIB, 256 * KIB), stream_group=1),
     Record("generic", "x86-64", 4, 2, 4, 2, (32 * KIB, 256 * KIB), stream_group=1),
-    Record("generic", "avx2", 6, 2, 4, 4, (32 * KIB, 512 * KIB), prefetch=True),
+    _AVX2,
+    replace(_AVX2, name="zen", cores=("AuthenticAMD:23:*", "HygonGenuine:24:*"), one_integer_multiplier=True),
     Record("generic", "avx512", 12, 2, 4, 2, (32 * KIB, 1024 * KIB), stream_group=1, prefetch=True),
     # Arm's identifier is MIDR_EL1's implementer and part number.
     _NEON,

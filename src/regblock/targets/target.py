@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from regblock.dtypes import DType
+from regblock.dtypes import DType, Product
 from regblock.lang import Lanes, Tile, TileInstruction
 from regblock.lang.machine import Caches, Machine
 from regblock.targets.records import Record, named_record
@@ -54,6 +54,11 @@ class Target(Machine):
     def row_tile(self, dtype: DType) -> Tile:
         record = self.record
         return Tile(self.row_instruction(dtype), 1, record.vectors, record.row_panels, record.unroll)
+
+    def narrow_tiles(self) -> dict[Product, tuple[Tile, Tile]]:
+        from regblock.targets.narrow.choice import tiles_of  # which builds on this class
+
+        return {tiles[0].instruction.product: tiles for tiles in tiles_of(self)}
 
 
 def make_target(name: str, caches: Caches | None = None, cpu: str | Record | None = None) -> Target:

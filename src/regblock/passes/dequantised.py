@@ -1,0 +1,123 @@
+"""Finds products of dequantised tensors, as QDQ graphs and MatMulNBits spell them, and multiplies the integers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from regblock.dtypes import Array, DType
+from regblock.graph import build
+from regblock.graph.arithmetic import Contract
+from regblock.graph.blocked import blocked_product
+from regblock.graph.core import Operation, Tensor, make
+from regblock.graph.movement import Reshape, View
+from regblock.graph.quantised import BYTES, Dequantize, IntegerConvolution, IntegerProduct
+from regblock.graph.rewrite import arguments
+from regblock.graph.sources import Constant, constant
+from regblock.graph.windows import Convolution
+from regblock.shapes import extents
+from regblock.shapes.extents import static
+from regblock.shapes.polynomial import Extent
+
+_LONGEST_SUM = 2**31 // 255**2  # beyond it int32 could wrap, where the graph's own float arithmetic doesn't
+
+
+@dataclass(frozen=True)
+class _Quantised:
+    """A `Dequantize`, and the views and reshapes that follow it."""
+
+    source: Tensor
+    moves: tuple[Operation, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Quantised | None":
+        """Rounding to a 16-bit float on the way is left out."""
+        moves: list[Operation] = []
+        while True:
+            if isinstance(tensor.operation, View | Reshape):
+                moves.insert(0, tensor.operation)
+            elif not (tensor.dtype.is_float and arguments(tensor, "cast")):
+                break
+            tensor = tensor.inputs[0]
+        is_found = isinstance(tensor.operation, Dequantize) and tensor.inputs[0].dtype in BYTES
+        return _Quantised(tensor, tuple(moves)) if is_found else None
+
+    @property
+    def values(self) -> Tensor:
+        tensor = self.source.inputs[0]
+        for move in self.moves:
+            tensor = make(move, tensor)
+        return tensor
+
+    def scalars(self) -> list[Tensor] | None:
+        """The scale and the zero point, if the whole tensor shares them."""
+        values, scale, zero = self.source.inputs
+        is_shared = scale.size == 1 and zero.size == 1 and zero.dtype is values.dtype
+        return [build.reshape(each, ()) for each in (scale, zero)] if is_shared else None
+
+    def arrays(self) -> list[Array] | None:
+        """Each element's value, scale and zero point, if they are constants."""
+        arrays = [_evaluated(each) for each in self.source.inputs]
+        if (shape := static(self.source.shape)) is None or 0 in shape:
+            return None
+        moved = [None if array is None else _moved(np.broadcast_to(array, shape), self.moves) for array in arrays]
+        return None if any(array is None for array in moved) else [array for array in moved if array is not None]
+
+    def per_column(self) -> list[Tensor] | None:
+        """The scale and the zero point, if only the last axis changes them."""
+        if (scalars := self.scalars()) or (arrays := self.arrays()) is None:
+            return scalars
+        values, *parameters = arrays
+        rows = [array[(0,) * (array.ndim - 1)] for array in parameters]
+        if parameters[1].dtype != values.dtype or not all(map(np.all, map(np.equal, parameters, rows))):
+            return None
+        return [constant(row.copy()) for row in rows]
+
+
+def _moved(array: Array, moves: tuple[Operation, ...]) -> Array | None:
+    for move in moves:
+        if isinstance(move, View):  # through a tensor that the builder doesn't keep, so that memory is freed
+            source = Constant(array)
+            moved = move.evaluate(Tensor(source, (), *source.result(), ""))
+        else:
+            assert isinstance(move, Reshape)
+            moved = None if (shape := static(move.shape)) is None else array.reshape(shape)
+        if moved is None or moved.size == 0:
+            return None
+        array = moved
+    return array
+
+
+def _evaluated(tensor: Tensor) -> Array | None:
+    """A constant through any views and reshapes."""
+    if isinstance(tensor.operation, View | Reshape):
+        source = _evaluated(tensor.inputs[0])
+        return None if source is None else _moved(source, (tensor.operation,))
+    return tensor.operation.array if isinstance(tensor.operation, Constant) else None
+
+
+def _on_integers(operation: Operation, tensor: Tensor, depth: Extent) -> Tensor | None:
+    left, right = map(_Quantised.of, tensor.inputs)
+    if left is None or right is None or not isinstance(depth, int) or depth > _LONGEST_SUM:
+        return None
+    if (ours := left.scalars()) is None or (theirs := right.per_column()) is None:
+        return None
+    sums = make(operation, left.values, right.values, ours[1], theirs[1])
+    return build.multiply(build.cast(sums, DType.float32), build.multiply(ours[0], theirs[0]))
+
+
+def multiply_integers(tensor: Tensor) -> Tensor | None:
+    operation = tensor.operation
+    if tensor.dtype is not DType.float32:
+        return None
+    if isinstance(operation, Convolution) and operation.groups == 1 and len(tensor.inputs) == 2:
+        return _on_integers(IntegerConvolution(operation), tensor, extents.product(tensor.inputs[1].shape[:-1]))
+    if not isinstance(operation, Contract):
+        return None
+    left, right = tensor.inputs
+    if result := _on_integers(IntegerProduct(), tensor, right.shape[-2]):
+        return result
+    weights = _Quantised.of(right) if right.rank == 2 else None
+    if weights is None or (arrays := weights.arrays()) is None:
+        return None
+    assert isinstance(weights.source.operation, Dequantize)
+    return blocked_product(left, *arrays, rounds_left=weights.source.operation.allows_rounding)

@@ -1,0 +1,20 @@
+"""Which module lists a target's narrow tiles."""
+
+from collections.abc import Callable, Iterator
+
+from regblock.targets.narrow import arm, portable, power, riscv, x86, z
+from regblock.targets.narrow.portable import Tiles
+from regblock.targets.target import Target
+
+_LISTS: dict[str, Callable[[Target], Iterator[Tiles]]] = {
+    **dict.fromkeys(("x86-64", "avx2", "avx512"), x86.tiles),
+    **dict.fromkeys(("power8", "power9", "power10"), power.tiles),
+    **dict.fromkeys(("z14", "nnpa"), z.tiles),
+    "neon": arm.neon_tiles,
+    "sve": arm.sve_tiles,
+    "rvv": riscv.tiles,
+}
+
+
+def tiles_of(target: Target) -> Iterator[Tiles]:
+    return _LISTS.get(target.record.target, portable.tiles)(target)
