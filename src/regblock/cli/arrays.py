@@ -1,6 +1,5 @@
 """Arrays on the command line: `--input` and `--output` files, and sample inputs."""
 
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 import click
 import numpy as np
 
+from regblock.cli.files import replacing
 from regblock.dtypes import Array
 from regblock.errors import InputError
 from regblock.source import Argument
@@ -94,9 +94,7 @@ def feed_for(arguments: Sequence[Argument], inputs: Sequence[str], dimensions: S
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     """An .npz file, which replaces an older one only once it is whole. `np.savez` would take "file" for its own."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        with zipfile.ZipFile(temporary := Path(folder, path.name), "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-        temporary.replace(path)
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

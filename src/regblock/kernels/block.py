@@ -31,6 +31,7 @@ from regblock.lang import (
     select_pointer,
     shared_kernel,
     strips,
+    tally,
     typed,
     when,
 )
@@ -60,7 +61,7 @@ def stage_left(tile: Tile, rows: Index, depth: Index, source: Strided, scratch: 
         pack_left(tile, rows, depth, source, scratch)
         return Rows(scratch, depth)
     usable = source.pointer.dtype is scratch.dtype and equal(source.strides[1], 1)
-    with when(negation(usable)):
+    with when(negation(usable)), tally.converting(rows * depth * scratch.dtype.size):
         _copy_rows(dynamic(rows), dynamic(depth), source, scratch)
     return Rows(select_pointer(usable, source.pointer, scratch), select(usable, source.strides[0], depth))
 
@@ -104,6 +105,7 @@ def sweep(
     others prefetch what they already have: it costs nothing, where asking twice for a line on its way stalls.
     """
     rows, depth, columns = shape
+    tally.multiply_adds(rows, depth, columns, tile.instruction.product.group)
     width, row_tiles = tile.panel_width, ceiling_divide(rows, tile.rows)
     fetched_type = (right.pointer if following is None else following).dtype
     line = CACHE_LINE // fetched_type.size

@@ -32,6 +32,7 @@ from regblock.lang import (
     shared_kernel,
     splat,
     strips,
+    tally,
     when,
 )
 from regblock.lang.ir import Span
@@ -132,6 +133,7 @@ def _accumulate(
     *outer_taps, last_taps = taps
     dtype, (low, high) = sums.dtype, columns
     lanes = machine().short_lanes(dtype)
+    tally.multiply_adds(*taps, block.outputs, channels)
 
     def include(
         totals: list[Variable[Value]], place: tuple[Index, ...], channel: Value, count: int, edge: bool

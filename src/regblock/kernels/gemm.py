@@ -40,6 +40,7 @@ from regblock.lang import (
     parallel,
     round_up,
     select,
+    tally,
     when,
 )
 
@@ -156,7 +157,8 @@ class Packed:
         following = panels.pointer + select(is_last, 0, columns * shape[-2])
         if self.narrow and tile.rows > 1:
             stored = Panels(panels.pointer, dynamic(panels.panel_stride), width)
-            widen_panels(tile, dynamic(depth), dynamic(ceiling_divide(columns, width)), stored, scratch)
+            with tally.converting(depth * columns * scratch.dtype.size):
+                widen_panels(tile, dynamic(depth), dynamic(ceiling_divide(columns, width)), stored, scratch)
             panels = Panels(scratch, depth * width, width)
         return panels, columns, following
 
@@ -313,7 +315,10 @@ def _multiply_block(
     several = all_depth > blocks.depth
     with loop(0, maximum(all_depth, 1), blocks.depth) as k:
         depth = minimum(all_depth - k, blocks.depth)
-        staged = left.stage(tile, (*batch, row, k), rows, depth, left_scratch)
+        with tally.converting(
+            rows * depth * left_scratch.dtype.size, left.is_staged(tile) and type(left) is not Matrix
+        ):
+            staged = left.stage(tile, (*batch, row, k), rows, depth, left_scratch)
         if instruction.product.crossed:
             add_surplus(
                 tile, dynamic(rows), dynamic(depth), Rows(staged.pointer, dynamic(staged.stride)), k > 0, surplus

@@ -33,6 +33,7 @@ from regblock.lang import (
     select,
     shared_kernel,
     shuffle,
+    tally,
     when,
     whole,
 )
@@ -93,14 +94,16 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
 
 
 def pack_right(tile: Tile, depth: Index, columns: Index, source: Strided, destination: Pointer) -> Panels:
-    pack(tile.instruction.lanes, tile.vectors, *_shareable(depth, columns, source), destination)
+    with tally.converting(depth * columns * destination.dtype.size):
+        pack(tile.instruction.lanes, tile.vectors, *_shareable(depth, columns, source), destination)
     return Panels(destination, dynamic(depth * tile.panel_width), tile.panel_width)
 
 
 def pack_left(tile: Tile, rows: Index, depth: Index, source: Strided, destination: Pointer) -> None:
     lanes = tile.instruction.lanes
     assert lanes.static_count is not None
-    pack(lanes, tile.rows // lanes.static_count, *_shareable(depth, rows, source.transposed), destination)
+    with tally.converting(rows * depth * destination.dtype.size):
+        pack(lanes, tile.rows // lanes.static_count, *_shareable(depth, rows, source.transposed), destination)
 
 
 @shared_kernel

@@ -22,6 +22,7 @@ from regblock.lang import (
     parallel,
     splat,
     strips,
+    tally,
     when,
 )
 
@@ -35,6 +36,7 @@ _COLUMN_UNIT = 16
 def dot_rows(count: Index, depth: Index, vector: Strided, matrix: Strided, sums: Pointer) -> None:
     """`sums = matrix @ vector`, for `count` rows. Sums are written up to a multiple of ROWS_AT_ONCE."""
     lanes = machine().lanes(sums.dtype)
+    tally.multiply_adds(count, depth)
     with loop(0, count, ROWS_AT_ONCE) as start:
         chosen = [minimum(start + offset, count - 1) for offset in range(ROWS_AT_ONCE)]
         totals = [Running("add", sums.dtype, lanes) for _ in chosen]
@@ -59,6 +61,7 @@ def combine_rows(count: Index, columns: Index, vector: Strided, matrix: Strided,
                 total = multiply_add(factor, matrix[row, i], total)
             sums[i] = total
 
+    tally.multiply_adds(count, columns)
     with strips(columns, lanes) as i:
         sums[i] = 0
     grouped = count // _STREAMS * _STREAMS

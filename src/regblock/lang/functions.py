@@ -6,9 +6,11 @@ else is fixed at trace time. A kernel is traced once for each distinct combinati
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Concatenate, ParamSpec
 
 from regblock.dtypes import DType
+from regblock.lang import tally
 from regblock.lang.ir import TRACE, Address, Function, Trace, Type
 from regblock.lang.machine import Machine
 from regblock.lang.memory import Pointer, make_pointer
@@ -54,7 +56,9 @@ def _specialise(body: Callable[..., None], role: str, arguments: tuple[Any, ...]
 
     def trace_body() -> None:
         leading = (_parameter(DType.int64), _parameter(Address(DType.uint8))) if role == "task" else ()
-        body(*leading, *map_leaves(arguments, Value, lambda value: _parameter(value.type)))
+        parameters = map_leaves(arguments, Value, lambda value: _parameter(value.type))
+        with tally.timed(tally.Field.BUSY) if role == "task" else nullcontext():
+            body(*leading, *parameters)
 
     outer = TRACE.get()
     key = (body, role, map_leaves(arguments, Value, abstract))

@@ -10,6 +10,7 @@ from regblock.lang.ir import Function
 from regblock.lang.machine import Machine
 from regblock.lang.printer import Printed, print_functions, print_table, translation_unit
 from regblock.lower.entry import trace_plan
+from regblock.lower.instrument import instrumented
 from regblock.lower.lowering import Lowering
 from regblock.lower.plan import Plan, Step
 from regblock.lower.planner import make_plan, vector_length
@@ -35,7 +36,7 @@ class Generated:
 
 def generate(graph: Graph, machine: Machine, is_accelerated: bool = False) -> Generated:
     """In a plan that `is_accelerated`, whatever the CPU computes outside the regions counts as a fallback too."""
-    plans = {"run": make_plan(graph, machine)}
+    plans = {"run": instrumented(make_plan(graph, machine))}
     for position, step in enumerate(plans["run"].actions if is_accelerated else ()):
         if isinstance(step, Step) and step.term == "compute" and step.condition is None:
             plans["run"].actions[position] = replace(step, term="fallbacks")
