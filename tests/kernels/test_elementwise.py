@@ -69,6 +69,7 @@ def test_integer_arithmetic_wraps_and_never_traps(device, dtype):
     exact = {name: getattr(operator, name[:3]) for name in ("add", "subtract", "multiply", "xor")} | {
         "divide": truncated,
         "remainder": lambda a, b: a - truncated(a, b) * b if b else 0,
+        "modulo": lambda a, b: a % b if b else 0,
         "minimum": min,
         "less": operator.lt,
         "shift_left": lambda a, b: a << b if 0 <= b < limits.bits else 0,

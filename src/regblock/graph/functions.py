@@ -32,6 +32,10 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _modulo_of_extents(a: Extent, b: Extent) -> Extent:
+    return extents.select(extents.equal(b, 0), 0, a - extents.floor_divide(a, b) * b)
+
+
 def _power(a: Array, b: Array) -> Any:
     if a.dtype.kind == "f":
         return a**b
@@ -67,6 +71,8 @@ FUNCTIONS = {
     # Integers truncate, and give 0 when divided by 0. The remainder has the sign of the dividend.
     "divide": Function(NUMBERS, _divide, extents.truncating_divide, 4),
     "remainder": Function(NUMBERS, np.fmod, lambda a, b: a - extents.truncating_divide(a, b) * b, COSTLY),
+    # The remainder with the sign of the divisor.
+    "modulo": Function(NUMBERS, np.mod, _modulo_of_extents, COSTLY),
     "power": Function(NUMBERS, _power, cost=COSTLY),
     "minimum": Function(NUMBERS, np.minimum, extents.minimum),
     "maximum": Function(NUMBERS, np.maximum, extents.maximum),

@@ -52,6 +52,12 @@ def _remainder(a: Value, b: Value) -> Value:
     return math.from_library("fmod", a, b) if a.dtype.is_float else select(_equal(b, 0), 0, a - _divide(a, b) * b)
 
 
+def _modulo(a: Value, b: Value) -> Value:
+    rest = _remainder(a, b)
+    moved = select(~_equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return math.with_sign_of(absolute(moved), b) if a.dtype.is_float else moved
+
+
 def _power(base: Value, exponent: Value) -> Value:
     if base.dtype.is_float:
         return math.power(base, exponent)
@@ -105,6 +111,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "multiply": operator.mul,
     "divide": _divide,
     "remainder": _remainder,
+    "modulo": _modulo,
     "power": _power,
     "minimum": partial(_extreme, False),
     "maximum": partial(_extreme, True),

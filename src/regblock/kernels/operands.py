@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 from regblock.dtypes import DType
 from regblock.kernels import elementwise
-from regblock.lang import Index, Literal, Pointer, Value, convert, scaled
+from regblock.lang import Index, Literal, Pointer, Ramp, Value, convert, scaled
 from regblock.trees import Static
 
 
@@ -30,7 +30,12 @@ class Strided:
         return self.pointer[offset_of(position, self.strides)]
 
     def __setitem__(self, position: tuple[Index, ...], value: Value | float) -> None:
-        self.pointer[offset_of(position, self.strides)] = value
+        """An axis of one element may have the stride 0, but a vector along it is still stored under its span."""
+        strides = [
+            1 if isinstance(index, Ramp) and isinstance(stride, int) and stride == 0 else stride
+            for index, stride in zip(position, self.strides, strict=True)
+        ]
+        self.pointer[offset_of(position, strides)] = value
 
     def at(self, position: Sequence[Index], keep: int) -> Strided:
         """The last `keep` axes, with their origin moved to `position`."""

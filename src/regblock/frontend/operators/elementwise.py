@@ -95,13 +95,7 @@ def is_infinite(x: Tensor, detect_negative: int, detect_positive: int) -> Tensor
 @operator("Mod")
 def modulo(a: Tensor, b: Tensor | Extent, fmod: int = 0) -> Tensor:
     """The result has the sign of `b`, or with `fmod` that of `a`."""
-    rest = build.apply("remainder", a, b)
-    if fmod or a.dtype.kind == "u":
-        return rest
-    negative, is_zero = build.less(build.as_tensor(b, a.dtype), 0), build.equal(rest, 0)
-    moved = build.select(build.equal(build.less(rest, 0), negative), rest, build.add(rest, b))
-    zero = build.select(negative, build.as_tensor(-0.0, a.dtype), 0.0) if a.dtype.is_float else rest
-    return build.select(is_zero, zero, moved)
+    return build.apply("remainder" if fmod else "modulo", a, b)
 
 
 @operator("BitShift")
