@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from regblock.kernels import elementwise
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Sink, Strided
-from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.kernels.partition import even_part, positions, share, size_of, task_count
 from regblock.kernels.windows import Axis
 from regblock.lang import (
     Index,
@@ -54,10 +54,6 @@ class _Block(Static):
     dilation: int
 
 
-def _even_part(total: int, most: int) -> int:
-    return -(-total // -(-total // most)) if total else 1
-
-
 @kernel
 def depthwise(
     function: str,
@@ -72,9 +68,9 @@ def depthwise(
     `shape` is (batch, channels). `image` and `sink` span (batch, *spatial, channel).
     """
     (batch, channels), (*outer, last) = shape, axes
-    taps = _even_part(last.taps, _LIVE_VECTORS // 2) if isinstance(last.taps, int) else 1
+    taps = even_part(last.taps, _LIVE_VECTORS // 2) if isinstance(last.taps, int) else 1
     most = min(_LIVE_VECTORS - taps, _MOST_OUTPUTS)
-    outputs = _even_part(last.outputs, most) if isinstance(last.outputs, int) else most
+    outputs = even_part(last.outputs, most) if isinstance(last.outputs, int) else most
     block = _Block(function, outputs, taps, last.stride, last.dilation)
     blocks = (batch, *(axis.outputs for axis in outer), ceiling_divide(last.outputs, outputs))
     tasks = task_count(

@@ -42,6 +42,11 @@ def share(part: Index, parts: Index, total: Index, unit: Index = 1) -> tuple[Ind
     return start, minimum((part + 1) * units // parts * unit, total) - start
 
 
+def even_part(total: int, most: int) -> int:
+    """The size of the fewest equal parts that cover `total`, none above `most`."""
+    return math.ceil(total / math.ceil(total / most)) if total else 1
+
+
 def unravel(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The row-major position of element `flat`, which must exist."""
     position: list[Index] = []

@@ -47,6 +47,7 @@ from regblock.lang.operations import (
     shuffle,
     splat,
     square_root,
+    trailing_zeros,
 )
 from regblock.lang.tiles import Tile, TileInstruction
 from regblock.lang.values import Condition, Index, Literal, Number, Ramp, Value, dynamic, scaled, typed
@@ -107,6 +108,7 @@ __all__ = [
     "support_pointer",
     "support_value",
     "thread_count",
+    "trailing_zeros",
     "typed",
     "when",
     "whole",

@@ -37,6 +37,8 @@ class Registers:
 
 class Machine(ABC):
     caches: Caches
+    # The share of non-zeros below which a row is best multiplied alone, with a load for each multiply-add.
+    sparse_percentage = 0
     registers: Registers
 
     def group(self, instruction: "TileInstruction") -> int:

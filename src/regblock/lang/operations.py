@@ -91,6 +91,11 @@ def square_root(value: Value) -> Value:
     return operate("square_root", value)
 
 
+def trailing_zeros(word: Value) -> Value:
+    """The position of the lowest set bit of a scalar uint64, which must have one."""
+    return emit("trailing_zeros", DType.int64, (typed(word, DType.uint64),), None)
+
+
 def convert(value: Index, dtype: DType) -> Value:
     """C's conversion. Floats truncate to integers, through at least 32 bits; out of range, the result is arbitrary."""
     if not isinstance(value, Value):

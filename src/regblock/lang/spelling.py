@@ -37,6 +37,7 @@ SCALAR_OPERATIONS = OPERATORS | {
     "copy": "{0}",
     "variable": "{0}",
     "assign": "{0} = {1}",
+    "trailing_zeros": "__builtin_ctzll({0})",
     "advance": "{0} + {1}",
     "load": "*{0}",
     "store": "*{1} = {0}",

@@ -28,6 +28,7 @@ class Avx2(FixedTarget):
     base_flags = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
     vector_bytes = 32
     lanes_class = Avx2Lanes
+    sparse_percentage = 70
 
 
 class Avx512(FixedTarget):

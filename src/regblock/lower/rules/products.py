@@ -7,7 +7,7 @@ from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
 from regblock.graph.windows import Unfold
-from regblock.kernels.gemm import Packed, Unpacked, gemm
+from regblock.kernels.gemm import Packed, Unpacked
 from regblock.kernels.pack import pack_matrices
 from regblock.lang import Tile
 from regblock.lower.binding import Retyped
@@ -15,6 +15,7 @@ from regblock.lower.fusion import Lazy, Output
 from regblock.lower.lowering import Lowering, lowers
 from regblock.lower.plan import Stored, standing_for
 from regblock.lower.rules.convolution import left_operand
+from regblock.lower.rules.sparsity import product_kernel
 from regblock.shapes import extents, strides
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Shape
@@ -76,9 +77,10 @@ def _interpret(lowering: Lowering, tensor: Tensor, operation: Interpret) -> Lazy
 def _contract(lowering: Lowering, tensor: Tensor, operation: Contract) -> Lazy:
     left, right = tensor.inputs
     rows, panels = left_operand(lowering, left), right_operand(lowering, right)
+    kernel = product_kernel(lowering, tensor)
 
     def call(output: Output) -> tuple[Any, ...]:
-        return gemm, *tiles_for(lowering, right), (*left.shape, right.shape[-1]), rows, panels, output
+        return *kernel, *tiles_for(lowering, right), (*left.shape, right.shape[-1]), rows, panels, output
 
     is_grouped = isinstance(left.operation, Unfold) and left.rank == 3  # the groups are parts of each pixel
     return lowering.defer(tensor, tensor.shape, call, (1, 0, 2) if is_grouped else None)

@@ -1,0 +1,111 @@
+"""The innermost level of kernels/sparse.py: one slice of K, for a block of rows and a group of panels."""
+
+from regblock.dtypes import DType
+from regblock.kernels.block import CACHE_LINE
+from regblock.kernels.operands import Sink, Strided
+from regblock.kernels.pack import Panels
+from regblock.lang import (
+    Index,
+    Literal,
+    Pointer,
+    Running,
+    Tile,
+    Value,
+    Variable,
+    ceiling_divide,
+    convert,
+    equal,
+    forever,
+    kernel,
+    lane_count,
+    leave_loop,
+    loop,
+    machine,
+    minimum,
+    prefetch,
+    select,
+    shared_kernel,
+    strips,
+    trailing_zeros,
+    when,
+    whole,
+)
+
+SLICE = 64  # elements of K: one bit each of a word
+_HALF = 32
+_AHEAD = 4  # rows
+
+
+@shared_kernel
+def mark(rows: Index, count: Index, source: Strided, values: Pointer, marks: Pointer) -> None:
+    """Copy a slice of each row, and set a bit for each element that is not zero."""
+    lanes = machine().short_lanes(values.dtype)
+    assert lanes.static_count is not None
+    with loop(0, rows) as row:
+        target = values + row * SLICE
+        for offset in range(0, SLICE, CACHE_LINE // values.dtype.size):
+            prefetch(source.at((row + _AHEAD, offset), 0).pointer)
+        here = Variable(source.at((row, 0), 0).pointer)
+        with when(count < SLICE):
+            with strips(SLICE, lanes) as k:
+                target[k] = 0
+            with strips(count, lanes) as k:
+                target[k] = source[row, k]
+            here.set(target)
+        word: Value = Literal(0, DType.uint64)
+        for half in range(0, SLICE, _HALF):
+            bits = Running("add", DType.uint32, lanes)
+            for offset in range(0, _HALF, lanes.static_count):
+                k = whole(lanes) + offset
+                value = target[k + half] = here.get()[k + half]
+                bits.include(select(equal(value, 0), 0, Literal(1, DType.uint32) << convert(k, DType.uint32)))
+            word = word | (convert(bits.result(), DType.uint64) << half)
+        marks[row] = word
+
+
+def _multiply_slice(
+    tile: Tile,
+    rows: Index,
+    values: Pointer,
+    marks: Pointer,
+    panels: Panels,
+    following: Pointer,
+    sums: Strided,
+    resume: Value,
+    sink: Sink,
+) -> None:
+    """Add one slice to the `sums` if it is to `resume`, and give them to the sink. The next slice is prefetched."""
+    instruction, line = tile.instruction, CACHE_LINE // values.dtype.size
+    places = [
+        whole(instruction.lanes) + vector * lane_count(instruction.lanes)
+        for vector in range(tile.panels * tile.vectors)
+    ]
+    span = SLICE * tile.panel_width
+    each_row = ceiling_divide(span // line, rows) * line
+    with loop(0, rows) as row:
+        with loop(row * each_row, minimum((row + 1) * each_row, span), line) as offset:
+            for panel in range(tile.panels):
+                prefetch(following + panel * panels.panel_stride + offset)
+        totals = [instruction.accumulator() for _ in places]
+        with when(resume):
+            for total, place in zip(totals, places, strict=True):
+                total.set(sums[row, place])
+        remaining, elements = Variable(marks[row]), values + row * SLICE
+        with forever():
+            with when(equal(remaining.get(), 0)):
+                leave_loop()
+            k = trailing_zeros(remaining.get())
+            remaining.set(remaining.get() & (remaining.get() - 1))
+            value, start = elements[k], panels.at(k, 0)
+            factors = (
+                each
+                for panel in range(tile.panels)
+                for each in instruction.load_right(start.at(0, panel).pointer, tile.vectors)
+            )
+            for total, factor in zip(totals, factors, strict=True):
+                instruction.accumulate(total, value, factor)
+        for total, place in zip(totals, places, strict=True):
+            sink.write((row, place), total.get())
+
+
+own_slice, shared_slice = kernel(_multiply_slice), shared_kernel(_multiply_slice)
