@@ -26,9 +26,11 @@ def target_of(device: Device) -> Target:
 def generate_code(graph: Graph, target: Target, optimistic: bool = True, settings: Settings = EXACT) -> Generated:
     with stage("Generating kernels"):
         types = NarrowTypes(tuple(target.narrow_tiles()), target.lanes(DType.float32).converts_float16)
-        return generate(
-            at_every_depth(lambda each: optimise(each, optimistic, is_claimed, settings, types), graph), target
+        skips_zeros = target.sparse_percentage > 0
+        optimised = at_every_depth(
+            lambda each: optimise(each, optimistic, is_claimed, settings, types, skips_zeros), graph
         )
+        return generate(optimised, target)
 
 
 def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Compiled:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,12 +16,11 @@ from regblock.graph.windows import Convolution, channels_first, channels_last
 from regblock.passes.winograd import minimal_filtering
 
 
-def prepare(graph: Graph, optimistic: bool) -> Graph:
+def prepare(graph: Graph, optimistic: bool, skips_zeros: bool) -> Graph:
     if not any(isinstance(tensor.operation, Convolution) for tensor in in_order(graph.roots)):
         return graph
-    return rewrite(
-        fold_factors(graph, optimistic), absorb_padding, repeat_channels, minimal_filtering, optimistic=optimistic
-    )
+    rules = absorb_padding, repeat_channels, partial(minimal_filtering, skips_zeros)
+    return rewrite(fold_factors(graph, optimistic), *rules, optimistic=optimistic)
 
 
 def absorb_padding(tensor: Tensor) -> Tensor | None:

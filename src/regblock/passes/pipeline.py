@@ -6,16 +6,32 @@ from functools import partial
 from regblock.dtypes import NarrowTypes
 from regblock.graph.core import Composite, Graph, Tensor, in_order
 from regblock.graph.rewrite import rewrite
-from regblock.passes import activations, attention, dequantised, integers, layout, norms, precision, pruning, storage
+from regblock.passes import (
+    activations,
+    attention,
+    convolution,
+    dequantised,
+    integers,
+    layout,
+    norms,
+    precision,
+    pruning,
+    storage,
+)
 from regblock.variants import Settings
 
 
 def optimise(
-    graph: Graph, optimistic: bool, is_claimed: Callable[[Tensor], bool], settings: Settings, types: NarrowTypes
+    graph: Graph,
+    optimistic: bool,
+    is_claimed: Callable[[Tensor], bool],
+    settings: Settings,
+    types: NarrowTypes,
+    skips_zeros: bool,
 ) -> Graph:
     """An `optimistic` graph may gain guards that send unusual requests to the general code.
 
-    `is_claimed` says whether a kernel takes a composite as it is.
+    `is_claimed` says whether a kernel takes a composite as it is. `skips_zeros` is for a target whose products can.
     """
 
     def is_unclaimed(tensor: Tensor) -> bool:
@@ -39,6 +55,7 @@ def optimise(
     narrowing = partial(precision.lower_precision, settings.precision, types)
     graph = rewrite(graph, dequantised.multiply_integers, narrowing, optimistic=optimistic)
     graph = rewrite(graph, partial(integers.use_instructions, types), optimistic=optimistic)
+    graph = convolution.prepare(graph, optimistic, skips_zeros)
     while any(map(is_unclaimed, in_order(graph.roots))):
         graph = rewrite(graph, expand, optimistic=optimistic)
     return rewrite(graph, partial(storage.store_narrow, types), layout.pack_weights)

@@ -13,6 +13,7 @@ from regblock.graph.core import Tensor, constraints, make
 from regblock.graph.layout import Convert, PanelLayout
 from regblock.graph.sources import Constant, constant
 from regblock.graph.windows import Convolution, Window, WinogradConvolution
+from regblock.passes.zeros import may_skip_zeros
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
 from regblock.toom_cook import POINT_COUNTS, Filtering
@@ -21,13 +22,14 @@ from regblock.toom_cook import POINT_COUNTS, Filtering
 # and of fetching one weight from memory.
 _TRANSFORM_COST, _STAGING_COST, _FETCH_COST = 24, 10, 8
 _REQUIRED_GAIN = 1.15
+_SPARSE_SHARE = 0.45  # of a direct convolution's time that is left when it skips the zeros of a ReLU
 # Rounding errors multiply across axes. With at most this many points, they stay near 1e-5 of the largest output.
 _MOST_POINTS = 36
 # What symbolic extents are taken to be: an image's side, and the fewest pixels that any layer has.
 _TYPICAL_SIDE, _FEWEST_PIXELS = 256, 64
 
 
-def minimal_filtering(tensor: Tensor) -> Tensor | None:
+def minimal_filtering(skips_zeros: bool, tensor: Tensor) -> Tensor | None:
     """Only in optimistic graphs, since the kernel assumes that its results are finite."""
     operation = tensor.operation
     if not isinstance(operation, Convolution) or operation.groups > 1 or tensor.dtype is not DType.float32:
@@ -36,7 +38,8 @@ def minimal_filtering(tensor: Tensor) -> Tensor | None:
     if not isinstance(weights.operation, Constant) or not constraints().optimistic:
         return None
     array, window = weights.operation.array, operation.window
-    filterings = choose(window, x.shape[0], *array.shape[-2:]) if array.size else None
+    share = _SPARSE_SHARE if skips_zeros and may_skip_zeros(x, array) else 1
+    filterings = choose(window, x.shape[0], *array.shape[-2:], direct_share=share) if array.size else None
     if filterings is None:
         return None
     chose("winograd", tensor.origin, " by ".join(f"F({each.outputs}, {each.taps})" for each in filterings))
@@ -53,7 +56,9 @@ def _candidates(taps: int, stride: int) -> Iterator[Filtering]:
             yield Filtering(points + 1 - part, part, -(-each_phase // part))
 
 
-def choose(window: Window, batch: Extent, channels: int, filters: int) -> tuple[Filtering, ...] | None:
+def choose(
+    window: Window, batch: Extent, channels: int, filters: int, *, direct_share: float
+) -> tuple[Filtering, ...] | None:
     """The cheapest filtering of each axis, or None if direct convolution is about as cheap."""
     least = round(_FEWEST_PIXELS ** (1 / window.rank))
     sides = [
@@ -79,7 +84,7 @@ def choose(window: Window, batch: Extent, channels: int, filters: int) -> tuple[
     accurate = [choice for choice in choices if 1 < math.prod(each.points for each in choice) <= _MOST_POINTS]
     best = min(accurate, key=cost, default=None)
     pixels, depth = images * math.prod(sides), math.prod(kernel) * channels
-    direct = product_cost(pixels, depth) + pixels * depth * _STAGING_COST
+    direct = direct_share * product_cost(pixels, depth) + pixels * depth * _STAGING_COST
     return best if best and cost(best) * _REQUIRED_GAIN < direct else None
 
 

@@ -1,0 +1,26 @@
+"""Finds the products in which a ReLU makes many zeros likely."""
+
+import numpy as np
+
+from regblock.dtypes import Array
+from regblock.graph.core import Tensor
+from regblock.graph.movement import Concat, Reshape, View
+from regblock.graph.rewrite import either_order, number
+from regblock.graph.windows import Unfold
+
+# Below these, finding the zeros costs about as much as skipping them saves.
+_FEWEST_COLUMNS, _LEAST_DEPTH = 64, 64
+
+
+def _is_rectified(tensor: Tensor) -> bool:
+    while isinstance(tensor.operation, View | Reshape | Unfold | Concat):
+        tensor = tensor.inputs[0]
+    if any(number(limit) == 0 for _, limit in either_order(tensor, "maximum")):
+        return True
+    return any((number(limit) or 0) > 0 and _is_rectified(x) for x, limit in either_order(tensor, "minimum"))
+
+
+def may_skip_zeros(left: Tensor, weights: Array) -> bool:
+    """The last axis of `weights` is the product's columns. A zero times a weight that is not finite would be NaN."""
+    is_large = weights.shape[-1] >= _FEWEST_COLUMNS and weights.size >= _LEAST_DEPTH * weights.shape[-1]
+    return is_large and weights.dtype == np.float32 and _is_rectified(left) and bool(np.isfinite(weights).all())
