@@ -20,7 +20,11 @@ from regblock.toolchain.architectures import ARCHITECTURES, Architecture
 from regblock.variants import Variant
 
 _ONNX_RUNTIME = """
-import sys, numpy, onnxruntime
+import os, sys
+errors = os.dup(2)
+os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Debian's build reports each operator as registered twice
+sys.stderr = open(errors, 'w')
+import numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 session, feed = onnxruntime.InferenceSession(sys.argv[1], options), dict(numpy.load(sys.argv[2]))
