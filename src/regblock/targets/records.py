@@ -7,6 +7,7 @@ from regblock.errors import TargetError
 from regblock.targets.registry import listing
 
 KIB = 1024
+_BOTH = ("left", "right")
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,14 @@ class Record:
     stream_group: int = 2
     prefetch: bool = False
     cores: tuple[str, ...] = ()
+    early: tuple[str, ...] = ()  # the operands that the tile loads a step before it uses them
     one_integer_multiplier: bool = False  # beside several adders, so that integer tiles trade multiplies for adds
 
 
 _AVX2 = Record("generic", "avx2", 6, 2, 4, 4, (32 * KIB, 512 * KIB), prefetch=True)
 _NEON = Record("generic", "neon", 8, 3, 4, 2, (64 * KIB, 1024 * KIB), prefetch=True)
 _SVE = replace(_NEON, target="sve", stream_group=1)
-_RVV = Record("generic", "rvv", 7, 1, 4, 4, (32 * KIB, 256 * KIB), tile_group=4, stream_group=4)
+_RVV = Record("generic", "rvv", 7, 1, 4, 8, (32 * KIB, 256 * KIB), tile_group=4, stream_group=4, early=("left",))
 _Z14 = Record("z14", "z14", 6, 4, 4, 4, (128 * KIB, 4096 * KIB), cores=("z14",))
 
 # A target's first record is its default.
@@ -53,14 +55,22 @@ RECORDS = (
     _SVE,
     replace(_SVE, name="neoverse-v1", cores=("0x41:0xd40",)),
     Record("generic", "rv64gc", 4, 4, 2, 2, (32 * KIB, 256 * KIB), stream_group=1),
-    # RISC-V's is mvendorid and marchid. Four X60 cores share 512 KiB of level 2.
+    # RISC-V's is mvendorid and marchid.
     _RVV,
-    replace(_RVV, name="spacemit-x60", caches=(32 * KIB, 128 * KIB), cores=("0x710:0x8000000058000001",)),
+    # The X60 issues in order, so it gives up a row to load both operands early. Four cores share its level 2.
+    replace(
+        _RVV,
+        name="spacemit-x60",
+        rows=6,
+        early=_BOTH,
+        caches=(32 * KIB, 128 * KIB),
+        cores=("0x710:0x8000000058000001",),
+    ),
     replace(_RVV, name="sifive-p670", caches=(64 * KIB, 256 * KIB), cores=("0x489:*",)),
     # POWER's and IBM Z's is AT_PLATFORM.
     Record("power8", "power8", 8, 4, 4, 2, (64 * KIB, 512 * KIB), cores=("power8",)),
     Record("power9", "power9", 8, 4, 4, 2, (32 * KIB, 256 * KIB), cores=("power9",)),
-    Record("power10", "power10", 8, 4, 4, 4, (32 * KIB, 1024 * KIB), cores=("power1[01]",)),
+    Record("power10", "power10", 8, 4, 4, 8, (32 * KIB, 1024 * KIB), cores=("power1[01]",), early=_BOTH),
     Record("generic", "z196", 3, 3, 2, 2, (128 * KIB, 1536 * KIB), stream_group=1),
     _Z14,
     replace(_Z14, name="z15", cores=("z15",)),

@@ -49,7 +49,9 @@ class Target(Machine):
 
     def tile(self, dtype: DType) -> Tile:
         record = self.record
-        return Tile(self.instruction(dtype), record.rows, record.vectors, 1, record.unroll, record.prefetch)
+        return Tile(
+            self.instruction(dtype), record.rows, record.vectors, 1, record.unroll, record.prefetch, record.early
+        )
 
     def row_tile(self, dtype: DType) -> Tile:
         record = self.record
