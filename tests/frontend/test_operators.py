@@ -68,6 +68,14 @@ def test_sizes_that_depend_on_data():
     assert_matches_reference(content, *feeds)
 
 
+def test_squeeze_without_axes_follows_each_request():
+    content = listing(
+        "float[b, n, 1] x", "Squeeze(x)", "Less(x, zero)", "NonZero(y1_0)", "Squeeze(y2_0)", zero=np.float32(0)
+    )
+    shapes = [(2, 3, 1), (1, 3, 1), (1, 1, 1), (2, 3, 1)]
+    assert_matches_reference(content, *({"x": -np.ones(shape, np.float32)} for shape in shapes))
+
+
 def test_empty_tensors():
     calls = ["NonZero(x)", (4, "Unique(x)"), "CumSum(x, zero)", (2, "TopK<axis = 0>(x, none)"), "ArgMax<axis = 1>(x)"]
     run = runner("float[n, m] x", *calls, 'Einsum<equation = "ij,ik->jk">(x, x)', zero=0, none=[0])

@@ -6,10 +6,10 @@ from regblock.dtypes import DType
 from regblock.frontend.registry import operator
 from regblock.frontend.windows import Attribute, per_axis, read_window, spatial_shape
 from regblock.graph import build
-from regblock.graph.core import Tensor, make
+from regblock.graph.core import Tensor, constraints, make
 from regblock.graph.windows import Pool, Window, channels_first, channels_last
 from regblock.shapes import strides as layout
-from regblock.shapes.extents import product
+from regblock.shapes.extents import less, product
 from regblock.shapes.polynomial import Shape
 
 
@@ -68,12 +68,22 @@ def average_pool(
 ) -> Tensor:
     image = spatial_shape(x)
     window, after = read_window(image, tuple(kernel_shape), auto_pad, pads, strides, dilations, ceil_mode)
+    if count_include_pad and max(window.dilations) > 1:
+        _refuse_overhang(image, window, after)
     total = _pooled("add", x, window)
     is_padded = any(amount != 0 for amount in window.before + after)
     count: build.Operand = window.taps
     if ceil_mode or (is_padded and not count_include_pad):
         count = build.cast(_counted_taps(image, window, after, bool(count_include_pad)), total.dtype)
     return channels_first(build.cast(build.divide(total, count), x.dtype))
+
+
+def _refuse_overhang(image: Shape, window: Window, after: Shape) -> None:
+    """ONNX's test data counts taps past the padding, and ONNX Runtime doesn't. Undilated, PyTorch settles it."""
+    message = "with dilations and count_include_pad, a window that ceil_mode takes past the padding has no agreed mean"
+    for axis, size in enumerate(image):
+        last = (window.output[axis] - 1) * window.strides[axis] + (window.kernel[axis] - 1) * window.dilations[axis]
+        constraints().require(less(last, window.before[axis] + size + after[axis]), message)
 
 
 def _counted_taps(image: Shape, window: Window, after: Shape, with_padding: bool) -> Tensor:

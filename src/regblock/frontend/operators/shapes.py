@@ -1,15 +1,18 @@
 """Operators that make constants, or give the same elements another shape."""
 
+import zlib
 from collections.abc import Sequence
 
 from regblock.dtypes import Array, DType
 from regblock.errors import ModelError
+from regblock.frontend import choices
 from regblock.frontend.registry import Integers, extents_of, numbers_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
 from regblock.graph.sources import constant
 from regblock.shapes import extents
-from regblock.shapes.polynomial import Extent, Shape
+from regblock.shapes.polynomial import Extent, Shape, symbols
+from regblock.variants import OTHER_BRANCH
 
 SIZES = (0, extents.LARGEST_EXTENT)
 
@@ -102,16 +105,23 @@ def flatten(x: Tensor, axis: int) -> Tensor:
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
     if axes is None:
-        for extent in x.shape:
-            if not isinstance(extent, int):
-                message = "an axis of extent {} would be squeezed out, so name the axes in the model"
-                constraints().require(1 - extents.equal(extent, 1), message, extent)
-        return build.reshape(x, [extent for extent in x.shape if extent != 1])
+        return build.reshape(x, [extent for extent in x.shape if not _is_one(extent)])
     dropped = build.axes_of(numbers_of(axes), x.rank)
     shape: Shape = tuple(1 if axis in dropped else extent for axis, extent in enumerate(x.shape))
     return build.reshape(
         build.conform(x, shape, "the input"), [e for axis, e in enumerate(shape) if axis not in dropped]
     )
+
+
+def _is_one(extent: Extent) -> bool:
+    """The answer decides a rank, so the model is compiled for one answer, and for the other on first need."""
+    if isinstance(condition := extents.equal(extent, 1), int):
+        return condition == 1
+    state = constraints()
+    choice = zlib.crc32(repr((extent, "" if symbols(extent) <= state.solvable else state.origin)).encode())
+    stays = choices.side_of(choice)
+    state.rely_on(1 - condition if stays else condition, OTHER_BRANCH, choice, int(not stays))
+    return not stays
 
 
 @operator("Unsqueeze")
