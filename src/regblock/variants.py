@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from regblock.errors import InputError
+from regblock.zdnn import Accelerator
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,13 @@ PRECISIONS = ("exact", "bf16", "fp16", "dlfloat16", "int8", "int4")
 
 @dataclass(frozen=True)
 class Settings:
-    """What a user may trade for speed. A device carries it to the passes, and into the cache's key."""
+    """What a user may trade for speed. A device carries it to the passes, and into the cache's key.
+
+    With an `accelerator`, regions are offloaded to it.
+    """
 
     precision: str = "exact"
+    accelerator: Accelerator | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -1,6 +1,7 @@
 """The `regblock` command."""
 
 import importlib
+import warnings
 from typing import Any
 
 import click
@@ -14,6 +15,10 @@ COMMANDS = "regblock.cli.commands"
 BAD_INPUT = 2
 
 
+def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    click.echo(printable(f"warning: {message}"), err=True)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return module_names(COMMANDS)
@@ -24,7 +29,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with showing_progress():
+            with showing_progress(), warnings.catch_warnings():
+                warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly

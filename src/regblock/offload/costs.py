@@ -7,8 +7,8 @@ from regblock.graph.core import Composite, Tensor, in_order
 from regblock.graph.layout import Convert
 from regblock.graph.movement import View
 from regblock.graph.recurrent import Recurrence
-from regblock.offload.sticks import Call, Second, is_fixed, is_movement, is_transformed, sticks_of
-from regblock.shapes.extents import product
+from regblock.offload.sticks import STICK, Call, Second, is_fixed, is_movement, is_transformed, sticks_of
+from regblock.shapes.extents import ceiling_divide
 from regblock.shapes.polynomial import Extent
 from regblock.zdnn import Costs
 
@@ -71,6 +71,4 @@ class Prices:
             return calls * costs.call + gates * work * (depth * costs.multiply_add + costs.element)
         if call.depth == 0:
             return costs.call + source.work * costs.element
-        taps = product(sticks_of(tensor.inputs[1]).dimensions[:2]) if call.operator == "convolution" else 1
-        depth = call.depth if call.operator == "matmul_transposed" else taps * source.padded_columns
-        return costs.call + work * depth * costs.multiply_add
+        return costs.call + work * STICK * ceiling_divide(call.depth, STICK) * costs.multiply_add

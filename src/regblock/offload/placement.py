@@ -6,7 +6,7 @@ sheds the operations on its edge that cost more than they save, and is kept if w
 
 import importlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from regblock import decisions
 from regblock.discovery import import_all
@@ -56,6 +56,13 @@ def place(
     return rebuild(graph, remake, optimistic=optimistic, first=[each for group in groups for each in group.inputs])
 
 
+def _results(tensor: Tensor, seen: Container[Tensor]) -> list[Tensor]:
+    """The transformed tensors that a translation is restored from."""
+    if is_transformed(tensor):
+        return [tensor]
+    return [] if tensor in seen else [each for source in tensor.inputs for each in _results(source, seen)]
+
+
 class _Placer:
     def __init__(self, graph: Graph, accelerator: Accelerator, quantises: bool) -> None:
         self.graph, self.order = graph, in_order(graph.roots)
@@ -78,6 +85,7 @@ class _Placer:
         """
         new: dict[Tensor, Tensor] = {}
         owners: dict[Tensor, Tensor] = {}  # of each call and conversion, the member that first needed it
+        results: dict[Tensor, list[Tensor]] = {}
         levels: dict[Tensor, int] = {}
         keys: dict[Tensor, tuple[int, int]] = {}
         groups: dict[Tensor, list[Tensor]] = {}
@@ -88,9 +96,12 @@ class _Placer:
             if is_movement(tensor) or new[tensor] is tensor:
                 levels[tensor] = max((levels[each] + (each in keys) for each in sources), default=0)
             else:
-                parts = [each for each in in_order([new[tensor]], seen) if not is_fixed(each)]
-                brought_back = {owners.get(each.inputs[0]) for each in parts if isinstance(each.operation, Convert)}
-                levels[tensor] = max(levels[each] + (each in brought_back) for each in sources)
+                results[tensor] = _results(new[tensor], seen)
+                parts = [each for each in in_order(results[tensor], seen) if not is_fixed(each)]
+                brought_back = {each.inputs[0] for each in parts if isinstance(each.operation, Convert)}
+                levels[tensor] = max(
+                    levels[x] + any(each in brought_back for each in results.get(x, ())) for x in sources
+                )
                 keys[tensor], groups[tensor] = (stage, levels[tensor]), [tensor]
                 neighbours = [owners.setdefault(each, tensor) for each in parts if is_transformed(each)]
                 for other in (*neighbours, *sources):
