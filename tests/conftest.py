@@ -9,6 +9,7 @@ from tests.support.devices import guarded
 
 TOOLS = Path(__file__).parents[1] / ".tools"
 os.environ.setdefault("REGBLOCK_CACHE", str(TOOLS / "test-cache"))
+os.environ["REGBLOCK_TUNING"] = str(TOOLS / "no-tuning.json")
 os.environ["PATH"] = f"{TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in ("REGBLOCK_TARGET", "QEMU_CPU"):

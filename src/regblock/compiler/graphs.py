@@ -20,7 +20,7 @@ from regblock.variants import EXACT, Settings
 
 
 def target_of(device: Device) -> Target:
-    return make_target(device.target, device.caches and Caches(*device.caches), device.cpu)
+    return make_target(device.target, device.caches and Caches(*device.caches), device.cpu, device.tuning)
 
 
 def generate_code(graph: Graph, target: Target, optimistic: bool = True, settings: Settings = EXACT) -> Generated:

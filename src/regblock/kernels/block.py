@@ -34,7 +34,9 @@ from regblock.lang import (
     tally,
     typed,
     when,
+    whole,
 )
+from regblock.lang.budget import epilogue_cost, runs_in_registers
 
 CACHE_LINE = 64
 
@@ -90,6 +92,14 @@ def sums_size(tile: Tile, rows: Index, columns: Index) -> Index:
     return round_up(rows, tile.rows) * round_up(columns, tile.panel_width)
 
 
+def _has_room_for(tile: Tile, sink: Sink) -> bool:
+    """Whether the register budget lets a tile write to `sink` straight from its accumulators."""
+    if not sink.is_light:
+        return False
+    cost = epilogue_cost(tile, lambda sums: sink.write((0, whole(tile.instruction.lanes)), sums))
+    return runs_in_registers(machine(), tile, cost)
+
+
 def sweep(
     tile: Tile,
     shape: tuple[Index, Index, Index],
@@ -110,7 +120,8 @@ def sweep(
     fetched_type = (right.pointer if following is None else following).dtype
     line = CACHE_LINE // fetched_type.size
     first_fetching = maximum(row_tiles - ceiling_divide(tile.unroll * width, prefetches_per_iteration(tile) * line), 0)
-    in_registers = sums.last & sink.is_light
+    is_fused = _has_room_for(tile, sink)
+    in_registers = sums.last & is_fused
     with loop(0, row_tiles) as row_tile:
         row = row_tile * tile.rows
         height = minimum(rows - row, tile.rows)
@@ -137,7 +148,7 @@ def sweep(
 
         with loop(0, whole_columns, tile.columns) as column:
             given, memory = operands(column, lambda size: size), waiting.at((0, column), 2)
-            if sink.is_light:
+            if is_fused:
                 with when(in_registers):
                     whole_tile(tile, given, memory, sums.resume, sink.at((row, column), 2))
             with when(negation(in_registers)):

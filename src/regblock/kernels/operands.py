@@ -86,12 +86,6 @@ class Program(Static):
         data = [each.dtype for each in self.instructions if each.dtype is not DType.int64]
         return max([*data, self.instructions[-1].dtype], key=lambda dtype: dtype.bits)
 
-    @property
-    def is_light(self) -> bool:
-        """Whether it needs so few registers that it can run while a whole tile of accumulators is live."""
-        light = ("operand", "literal", "given", "add", "subtract", "multiply", "minimum", "maximum")
-        return len(self.instructions) <= 8 and all(each.function in light for each in self.instructions)
-
 
 @dataclass(frozen=True)
 class Formula:
@@ -133,7 +127,7 @@ class Sink(Protocol):
 
     @property
     def is_light(self) -> bool:
-        """Whether `write` can run while a whole tile of accumulators is live."""
+        """Whether `write` suits single vectors of a row. The register budget then decides if a tile calls it."""
 
     def at(self, position: Sequence[Index], keep: int) -> Self: ...
 
@@ -150,7 +144,7 @@ class Epilogue:
     @property
     def is_light(self) -> bool:
         unit = self.destination.strides[-1]
-        return self.formula.program.is_light and isinstance(unit, int) and unit == 1
+        return isinstance(unit, int) and unit == 1
 
     def at(self, position: Sequence[Index], keep: int) -> Self:
         return replace(self, formula=self.formula.at(position, keep), destination=self.destination.at(position, keep))

@@ -12,6 +12,7 @@ from regblock.runtime.native import NativeProgram
 from regblock.runtime.program import EntryPoint, Program
 from regblock.targets.records import record_for_core
 from regblock.targets.registry import Choice, parse_target, ranked
+from regblock.targets.tuning import Tuning, default_file, model_name, tunings_of
 from regblock.toolchain import emulator
 from regblock.toolchain.architectures import ARCHITECTURES, Architecture, host
 from regblock.variants import EXACT, Settings
@@ -34,11 +35,12 @@ class Device:
     flags: tuple[str, ...] = ()
     settings: Settings = EXACT
     namespace: str = ""
+    tuning: Tuning | None = None  # overrides the record and `caches`
 
     @property
     def code_identity(self) -> tuple[object, ...]:
         """Everything here that generated code depends on."""
-        return self.target, self.architecture.name, self.caches, self.cpu, self.flags, self.settings
+        return self.target, self.architecture.name, self.caches, self.cpu, self.flags, self.settings, self.tuning
 
     def load(self, entry: EntryPoint, weights: Sequence[Array], threads: int) -> Program:
         if self.launcher is None:
@@ -72,7 +74,7 @@ def place_of(choice: Choice | None) -> tuple[Architecture, tuple[str, ...] | Non
 
 
 def choose_device(name: str | None = None) -> Device:
-    """For a target's name, as `requested_target` reads it. The core's IDs select the CPU record."""
+    """For a target's name, as `requested_target` reads it. The core's IDs select the CPU record and tuning."""
     choice = requested_target(name)
     architecture, launcher, cpu = place_of(choice)
     choice = choice or usable_targets(architecture, cpu)[-1]
@@ -82,4 +84,6 @@ def choose_device(name: str | None = None) -> Device:
             "; ".join([f"target {choice} needs {', '.join(missing)}, which {user} can't use", *cpu.notes])
         )
     caches = cache_sizes() if launcher is None else None
-    return Device(str(choice), architecture, caches, launcher, cpu=record_for_core(str(choice), cpu.core or "").name)
+    record, model = record_for_core(str(choice), cpu.core or ""), model_name(cpu.core, cpu.vector_bits)
+    tuning = tunings_of(default_file(), str(choice), model).get(model)
+    return Device(str(choice), architecture, caches, launcher, cpu=record.name, tuning=tuning)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from regblock.errors import TargetError
+from regblock.targets import pipelines
 from regblock.targets.registry import listing
 
 KIB = 1024
@@ -26,6 +27,7 @@ class Record:
     row_panels: int
     unroll: int
     caches: tuple[int, int]
+    pipeline: pipelines.Pipeline
     tile_group: int = 1
     stream_group: int = 2
     prefetch: bool = False
@@ -34,27 +36,41 @@ class Record:
     one_integer_multiplier: bool = False  # beside several adders, so that integer tiles trade multiplies for adds
 
 
-_AVX2 = Record("generic", "avx2", 6, 2, 4, 4, (32 * KIB, 512 * KIB), prefetch=True)
-_NEON = Record("generic", "neon", 8, 3, 4, 2, (64 * KIB, 1024 * KIB), prefetch=True)
-_SVE = replace(_NEON, target="sve", stream_group=1)
-_RVV = Record("generic", "rvv", 7, 1, 4, 8, (32 * KIB, 256 * KIB), tile_group=4, stream_group=4, early=("left",))
-_Z14 = Record("z14", "z14", 6, 4, 4, 4, (128 * KIB, 4096 * KIB), cores=("z14",))
+_AVX2 = Record("generic", "avx2", 6, 2, 4, 4, (32 * KIB, 512 * KIB), pipelines.SKYLAKE, prefetch=True)
+_NEON = Record("generic", "neon", 8, 3, 4, 2, (64 * KIB, 1024 * KIB), pipelines.NEOVERSE_N1, prefetch=True)
+_SVE = replace(_NEON, target="sve", pipeline=pipelines.NEOVERSE_V1, stream_group=1)
+_RVV = Record(
+    "generic",
+    "rvv",
+    7,
+    1,
+    4,
+    8,
+    (32 * KIB, 256 * KIB),
+    pipelines.SPACEMIT_X60,
+    tile_group=4,
+    stream_group=4,
+    early=("left",),
+)
+_Z14 = Record("z14", "z14", 6, 4, 4, 4, (128 * KIB, 4096 * KIB), pipelines.Z14, cores=("z14",))
 
 # A target's first record is its default.
 RECORDS = (
-    Record("generic", "scalar", 3, 4, 2, 1, (32 * KIB, 256 * KIB), stream_group=1),
-    Record("generic", "x86-64", 4, 2, 4, 2, (32 * KIB, 256 * KIB), stream_group=1),
+    Record("generic", "scalar", 4, 2, 2, 1, (32 * KIB, 256 * KIB), pipelines.SKYLAKE, stream_group=1),
+    Record("generic", "x86-64", 4, 2, 4, 1, (32 * KIB, 256 * KIB), pipelines.SKYLAKE, stream_group=1),
     _AVX2,
     replace(_AVX2, name="zen", cores=("AuthenticAMD:23:*", "HygonGenuine:24:*"), one_integer_multiplier=True),
-    Record("generic", "avx512", 12, 2, 4, 2, (32 * KIB, 1024 * KIB), stream_group=1, prefetch=True),
+    Record("generic", "avx512", 12, 2, 4, 2, (32 * KIB, 1024 * KIB), pipelines.SKYLAKE, stream_group=1, prefetch=True),
     # Arm's identifier is MIDR_EL1's implementer and part number.
     _NEON,
     replace(_NEON, name="neoverse-n1", cores=("0x41:0xd0c",)),
-    replace(_NEON, name="neoverse-n2", cores=("0x41:0xd49",)),
-    replace(_NEON, name="neoverse-v2", caches=(64 * KIB, 2048 * KIB), cores=("0x41:0xd4f",)),
+    replace(_NEON, name="neoverse-n2", pipeline=pipelines.NEOVERSE_N2, cores=("0x41:0xd49",)),
+    replace(
+        _NEON, name="neoverse-v2", pipeline=pipelines.NEOVERSE_V2, caches=(64 * KIB, 2048 * KIB), cores=("0x41:0xd4f",)
+    ),
     _SVE,
     replace(_SVE, name="neoverse-v1", cores=("0x41:0xd40",)),
-    Record("generic", "rv64gc", 4, 4, 2, 2, (32 * KIB, 256 * KIB), stream_group=1),
+    Record("generic", "rv64gc", 4, 4, 2, 2, (32 * KIB, 256 * KIB), pipelines.SPACEMIT_X60, stream_group=1),
     # RISC-V's is mvendorid and marchid.
     _RVV,
     # The X60 issues in order, so it gives up a row to load both operands early. Four cores share its level 2.
@@ -66,15 +82,17 @@ RECORDS = (
         caches=(32 * KIB, 128 * KIB),
         cores=("0x710:0x8000000058000001",),
     ),
-    replace(_RVV, name="sifive-p670", caches=(64 * KIB, 256 * KIB), cores=("0x489:*",)),
+    replace(_RVV, name="sifive-p670", pipeline=pipelines.SIFIVE_P670, caches=(64 * KIB, 256 * KIB), cores=("0x489:*",)),
     # POWER's and IBM Z's is AT_PLATFORM.
-    Record("power8", "power8", 8, 4, 4, 2, (64 * KIB, 512 * KIB), cores=("power8",)),
-    Record("power9", "power9", 8, 4, 4, 2, (32 * KIB, 256 * KIB), cores=("power9",)),
-    Record("power10", "power10", 8, 4, 4, 8, (32 * KIB, 1024 * KIB), cores=("power1[01]",), early=_BOTH),
-    Record("generic", "z196", 3, 3, 2, 2, (128 * KIB, 1536 * KIB), stream_group=1),
+    Record("power8", "power8", 8, 4, 4, 2, (64 * KIB, 512 * KIB), pipelines.POWER8, cores=("power8",)),
+    Record("power9", "power9", 8, 4, 4, 2, (32 * KIB, 256 * KIB), pipelines.POWER9, cores=("power9",)),
+    Record(
+        "power10", "power10", 8, 4, 4, 8, (32 * KIB, 1024 * KIB), pipelines.POWER10, cores=("power1[01]",), early=_BOTH
+    ),
+    Record("generic", "z196", 3, 3, 2, 2, (128 * KIB, 1536 * KIB), pipelines.Z196, stream_group=1),
     _Z14,
-    replace(_Z14, name="z15", cores=("z15",)),
-    replace(_Z14, name="z16", caches=(128 * KIB, 32768 * KIB), cores=("z1[67]",)),
+    replace(_Z14, name="z15", pipeline=pipelines.Z15, cores=("z15",)),
+    replace(_Z14, name="z16", pipeline=pipelines.Z16, caches=(128 * KIB, 32768 * KIB), cores=("z1[67]",)),
 )
 
 

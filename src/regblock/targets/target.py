@@ -3,13 +3,19 @@
 import importlib
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from regblock.dtypes import DType, Product
+from regblock.errors import TargetError
 from regblock.lang import Lanes, Tile, TileInstruction
+from regblock.lang.budget import tile_budget
 from regblock.lang.machine import Caches, Machine
+from regblock.targets.cycles import candidates, relieved
 from regblock.targets.records import Record, named_record
+from regblock.targets.registers import registers_of
 from regblock.targets.registry import Extension, parse_target
+from regblock.targets.tuning import Tuning
 
 
 class Target(Machine):
@@ -19,6 +25,9 @@ class Target(Machine):
 
     def __init__(self, record: Record, caches: Caches | None = None, extensions: Sequence[Extension] = ()) -> None:
         self.record, self.caches = record, caches or Caches(*record.caches)
+        self.registers = registers_of(record.target)
+        self.tuned: Target | None = None  # the same instruction set with a tuned record, which serves float32
+        self._fitted: dict[Tile, Tile] = {}
         self.extensions = frozenset(extension.name for extension in extensions)
         self._features = [feature for extension in extensions for feature in extension.features]
 
@@ -47,15 +56,30 @@ class Target(Machine):
     def transposing_lanes(self) -> Lanes | None:
         return None
 
+    def group(self, instruction: TileInstruction) -> int:
+        groups = self.registers.groups
+        return next((group for group in groups if self.vector(instruction.dtype, group) == instruction.lanes), 1)
+
+    def fitted(self, tile: Tile) -> Tile:
+        """`tile` if the registers hold it. Otherwise it reads fewer panels, or takes the best shape that fits."""
+        if tile not in self._fitted:
+            fewer = (relieved(self, replace(tile, panels=panels)) for panels in range(tile.panels, 0, -1))
+            fitting = next((each for each in fewer if tile_budget(self, each).fits), None)
+            self._fitted[tile] = fitting or candidates(self, self.record.pipeline, tile)[0]
+        return self._fitted[tile]
+
     def tile(self, dtype: DType) -> Tile:
+        if self.tuned and dtype is DType.float32:
+            return self.tuned.tile(dtype)
         record = self.record
-        return Tile(
-            self.instruction(dtype), record.rows, record.vectors, 1, record.unroll, record.prefetch, record.early
-        )
+        shape = record.rows, record.vectors, 1, record.unroll, record.prefetch, record.early
+        return self.fitted(Tile(self.instruction(dtype), *shape))
 
     def row_tile(self, dtype: DType) -> Tile:
-        record = self.record
-        return Tile(self.row_instruction(dtype), 1, record.vectors, record.row_panels, record.unroll)
+        if self.tuned and dtype is DType.float32:
+            return self.tuned.row_tile(dtype)
+        record, vectors = self.record, self.tile(dtype).vectors
+        return self.fitted(Tile(self.row_instruction(dtype), 1, vectors, record.row_panels, record.unroll))
 
     def narrow_tiles(self) -> dict[Product, tuple[Tile, Tile]]:
         from regblock.targets.narrow.choice import tiles_of  # which builds on this class
@@ -63,9 +87,27 @@ class Target(Machine):
         return {tiles[0].instruction.product: tiles for tiles in tiles_of(self)}
 
 
-def make_target(name: str, caches: Caches | None = None, cpu: str | Record | None = None) -> Target:
-    """`name` may add extensions, as in `rvv+zvfh`. `cpu` is a record or the name of one."""
+def make_target(
+    name: str, caches: Caches | None = None, cpu: str | Record | None = None, tuning: Tuning | None = None
+) -> Target:
+    """`name` may add extensions, as in `rvv+zvfh`. `cpu` is a record or the name of one, which `tuning` overrides."""
     choice = parse_target(name)
     module, _, class_name = choice.listing.implementation.partition(".")
     implementation: type[Target] = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)
-    return implementation(cpu if isinstance(cpu, Record) else named_record(name, cpu), caches, choice.extensions)
+    record = cpu if isinstance(cpu, Record) else named_record(name, cpu)
+    target = implementation(record, Caches(*tuning.caches) if tuning else caches, choice.extensions)
+    if tuning:
+        target.tuned = implementation(tuning.applied_to(record), target.caches, choice.extensions)
+        if not _can_take(target.tuned, tuning):
+            raise TargetError(
+                f"the tuning file's tile of {tuning.rows} rows by {tuning.vectors} vectors at LMUL {tuning.lmul} does "
+                f"not fit {name}; `regblock kernel --target {name}` lists those that do"
+            )
+    return target
+
+
+def _can_take(target: Target, tuning: Tuning) -> bool:
+    if tuning.lmul not in target.registers.groups:
+        return False
+    tile = target.tile(DType.float32)
+    return (tile.rows, tile.vectors) == (tuning.rows, tuning.vectors) and tile.rows % tile.instruction.left_rows == 0

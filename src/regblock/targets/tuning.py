@@ -1,0 +1,132 @@
+"""The tuning file: what `regblock tune` found best, by CPU model and target. Importing this needs no compiler."""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from regblock.errors import InputError
+from regblock.targets.records import KIB, Record, record_for_core
+from regblock.targets.registry import listing
+
+FORMAT = 1
+_LIMITS = {"rows": 32, "vectors": 16, "lmul": 8, "unroll": 16, "row_panels": 16}
+_LIMITS |= {"level1_kib": 1 << 12, "level2_kib": 1 << 18}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The float32 tile, in a `Record`'s terms, and the cache sizes from which all blocks are derived."""
+
+    rows: int
+    vectors: int
+    lmul: int
+    unroll: int
+    row_panels: int
+    prefetch: bool
+    level1_kib: int
+    level2_kib: int
+
+    @property
+    def caches(self) -> tuple[int, int]:
+        return self.level1_kib * KIB, self.level2_kib * KIB
+
+    def applied_to(self, record: Record) -> Record:
+        tile = {name: getattr(self, name) for name in ("rows", "vectors", "unroll", "row_panels", "prefetch")}
+        return replace(record, tile_group=self.lmul, **tile)
+
+
+def default_file() -> Path:
+    """Not in the cache, which may be deleted at any time."""
+    named = os.environ.get("REGBLOCK_TUNING")
+    return Path(named).expanduser() if named else Path(platformdirs.user_config_dir("regblock"), "tuning.json")
+
+
+def model_name(core: str | None, vector_bits: int | None) -> str:
+    """What the file calls a CPU model: the core's IDs, and the vector length if that is the chip's choice."""
+    return f"{core or 'unknown'}{f' {vector_bits}-bit' if vector_bits else ''}"
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{max(names, key=names.count)!r} is given twice")
+    return dict(pairs)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """`cpus` maps a model's name to a target's to an entry. A file that is missing or empty has none."""
+    try:
+        content = path.read_bytes() if path.exists() else b""
+        empty = {"format": FORMAT, "cpus": {}}
+        document = json.loads(content, object_pairs_hook=_no_repeats) if content.strip() else empty
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"can't read the tuning file {path}: {error}") from None
+    version = document.get("format") if isinstance(document, dict) else None
+    if version != FORMAT:
+        raise InputError(f'the tuning file {path} must have "format": {FORMAT}, not {json.dumps(version)}')
+    cpus = document.get("cpus")
+    if not isinstance(cpus, dict) or not all(isinstance(targets, dict) for targets in cpus.values()):
+        raise InputError(f'in the tuning file {path}, "cpus" must map each CPU model to its targets')
+    return dict(document)
+
+
+def _parsed(entry: Any, where: str) -> Tuning:
+    names = [field.name for field in fields(Tuning)]
+    if not isinstance(entry, dict):
+        raise InputError(f"{where} must be an object with {', '.join(names)}")
+    if unknown := entry.keys() - {*names, "note"}:
+        raise InputError(f"{where} has an unknown setting {min(unknown)!r}; the settings are {', '.join(names)}")
+    for name in names:
+        value, limit = entry.get(name), _LIMITS.get(name)
+        if not (type(value) is int and 1 <= value <= limit if limit else type(value) is bool):
+            wanted = f"a whole number from 1 to {limit}" if limit else "true or false"
+            raise InputError(f"{where} needs {name} to be {wanted}, not {json.dumps(value)}")
+    return Tuning(**{name: entry[name] for name in names})
+
+
+def tunings_of(path: Path, target: str, model: str | None = None) -> dict[str, Tuning]:
+    """A target's entries by CPU model, or only one model's. Optional extensions don't change the float32 tile."""
+    name = listing(target).name
+    return {
+        cpu: _parsed(targets[name], f"in the tuning file {path}, the entry for {name} on {cpu}")
+        for cpu, targets in read_file(path)["cpus"].items()
+        if name in targets and model in (None, cpu)
+    }
+
+
+def tuning_for_build(path: Path, target: str, cpu: str | None) -> Tuning | None:
+    """For a CPU that is not at hand. If the file has several for the target, `cpu` names the record of one."""
+    if not path.is_file():
+        raise InputError(f"there is no tuning file {path}")
+    found = tunings_of(path, target)
+    named = [each for model, each in found.items() if record_for_core(target, model.split()[0]).name == cpu]
+    if len(found) > 1 and len(named) != 1:
+        raise InputError(f"{path} tunes {target} for {' and '.join(found)}; keep one entry, or choose with --cpu")
+    return next(iter(named or found.values()), None)
+
+
+def remember(path: Path, model: str, target: str, tuning: Tuning, note: str) -> None:
+    """Replaces one entry. The file changes whole or not at all, and writers take turns."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        document = read_file(path)
+        document["cpus"].setdefault(model, {})[listing(target).name] = asdict(tuning) | {"note": note}
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as private:
+            with open(temporary := Path(private, path.name), "w", encoding="utf-8") as stream:
+                print(json.dumps(document, indent=2, ensure_ascii=False), file=stream, flush=True)
+                os.fsync(stream.fileno())
+            if path.exists():
+                shutil.copymode(path, temporary)
+            temporary.replace(path)
+    finally:
+        os.close(folder)
