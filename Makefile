@@ -2,16 +2,16 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-all lint emulators roots
+.PHONY: demo test test-all lint emulators inspectors roots audit-openblas
 
 demo: .venv/.demo
 	.venv/bin/python examples/nearest_sentences.py
 
-test: .venv/.develop emulators
+test: .venv/.develop emulators inspectors
 	.venv/bin/pytest -n auto
 
 # Adds the slow tests: installing, and regblock in other architectures' Python.
-test-all: .venv/.develop emulators roots
+test-all: .venv/.develop emulators inspectors roots
 	.venv/bin/pytest -n auto -m ''
 
 lint: .venv/.develop
@@ -22,6 +22,13 @@ lint: .venv/.develop
 
 emulators: | .venv/bin/pip
 	.venv/bin/python tools/emulators.py
+
+inspectors: emulators
+	.venv/bin/python tools/inspectors.py
+
+audit-openblas: .venv/.develop inspectors
+	.venv/bin/python tools/inspectors.py openblas
+	.venv/bin/pytest --durations=3 tests/analysis/check_openblas.py
 
 roots: | .venv/bin/pip
 	.venv/bin/python tools/roots.py

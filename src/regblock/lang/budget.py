@@ -55,6 +55,9 @@ def tile_budget(target: Machine, tile: Tile, epilogue: int = 0) -> Budget:
     group, vectors = target.group(instruction), tile.panels * tile.vectors
     right = vectors if tile.rows > instruction.rows else min(registers.per_load, vectors)
     left = min(registers.per_load, tile.rows // instruction.rows) if instruction.rows > 1 else 1
+    if tile.unroll > 1:  # an early operand is held for two steps
+        right = 2 * vectors if "right" in tile.early else right
+        left = 2 * tile.rows // instruction.left_rows if "left" in tile.early else left
     left *= not (registers.scalars_apart and instruction.product.group == 1)
     temporaries = instruction.temporaries + (not registers.fuses)
     limit = registers.matrix_accumulators * instruction.rows if instruction.rows > 1 else 0

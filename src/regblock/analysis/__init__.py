@@ -1,0 +1,1 @@
+"""Studies generated code: spill audits, reports on register tiles, and tuning."""

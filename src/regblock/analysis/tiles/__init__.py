@@ -1,0 +1,1 @@
+"""Reports on register tiles: what is counted before compiling, and what is found after."""

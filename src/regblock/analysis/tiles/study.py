@@ -1,0 +1,107 @@
+"""Compiles a tile, and sets what its code does beside what was counted."""
+
+import re
+import subprocess
+from dataclasses import replace
+from typing import Any
+
+from regblock.analysis.audit.decoders import DECODERS
+from regblock.analysis.audit.inputs import architecture_of
+from regblock.analysis.audit.loops import Loop, find_loops
+from regblock.analysis.programs import llvm_program
+from regblock.analysis.tiles.choice import Choice
+from regblock.analysis.tiles.source import TileSource
+from regblock.errors import ToolchainError
+from regblock.kernels.gemm import Packed
+from regblock.lang.functions import trace_entry
+from regblock.targets.fixed import FixedLanes
+from regblock.toolchain import clang
+
+_ITERATIONS = 50
+_LARGE = 4096  # each extent of the product for which cache blocks are reported
+
+
+def tile_assembly(choice: Choice, source: TileSource) -> str:
+    return clang.assembly(source.text, architecture_of(choice.name), choice.target.flags)
+
+
+def k_loop(choice: Choice, source: TileSource) -> Loop:
+    """The unrolled one, unless only the loop over the rest of K spills."""
+    found = find_loops(tile_assembly(choice, source), DECODERS[architecture_of(choice.name).name], scalar=True)
+    loops = [loop for loop in found if loop.accumulating] or found
+    if not loops:
+        raise ToolchainError(f"the code of tile {choice.shape} has no multiply-accumulate loop that can be audited")
+    return max(loops, key=lambda loop: (bool(loop.offending), loop.macs))
+
+
+def cache_blocks(choice: Choice) -> dict[str, Any]:
+    """The blocks of a large product with packed weights. A task reads its rows and columns of the operands once."""
+    instruction = replace(choice.tile.instruction, lanes=FixedLanes(choice.lanes))
+    found = []
+
+    def ask() -> None:
+        packed = Packed(None)  # type: ignore[arg-type]
+        found.append(packed.blocks(replace(choice.tile, instruction=instruction), (_LARGE,) * 3))
+
+    trace_entry("blocks", choice.target, {}, ask)
+    rows, columns, depth = (min(size, _LARGE) for size in (found[0].rows, found[0].columns, found[0].depth))
+    read = _LARGE * (rows * instruction.left_item.size + columns * instruction.right_item.size)  # type: ignore[operator]
+    operations = 2 * rows * columns * _LARGE * instruction.product.group
+    intensity = operations / (read + rows * columns * instruction.dtype.size)  # type: ignore[operator]
+    return {"rows": rows, "columns": columns, "depth": depth, "dram_operations_per_byte": round(intensity, 1)}
+
+
+def simulated_cycles(choice: Choice, loop: Loop) -> float | None:
+    """llvm-mca's cycles for one iteration. None if it is not installed, or has no model of this CPU and these
+    instructions."""
+    program, architecture = llvm_program("llvm-mca"), architecture_of(choice.name)
+    if program is None:
+        return None
+    notes = [f"# LLVM-MCA-RISCV-LMUL M{choice.group}", f"# LLVM-MCA-RISCV-SEW E{choice.tile.instruction.dtype.bits}"]
+    text = "\n".join([*notes * (loop.unit == "rvv"), *(instruction.text for instruction in loop.body), ""])
+    options = [f"-mtriple={architecture.triple}", f"-mcpu={choice.target.record.pipeline.llvm_name}"]
+    options += [f"-iterations={_ITERATIONS}", "-all-views=false", "-summary-view"]
+    done = subprocess.run([program, *options], input=text, text=True, capture_output=True)
+    total = re.search(r"Total Cycles:\s*(\d+)", done.stdout)
+    return int(total[1]) / _ITERATIONS if total and "error" not in done.stderr else None
+
+
+def study(choice: Choice, source: TileSource) -> dict[str, Any]:
+    """docs/tuning.md lists the keys. Counts from the code are for one iteration of the unrolled K loop."""
+    tile, prediction = choice.tile, choice.prediction
+    budget = replace(choice.budget, epilogue=source.epilogue.registers)
+    main = k_loop(choice, source)
+    simulated = simulated_cycles(choice, main)
+    return {
+        "target": choice.name,
+        "cpu": choice.target.record.name,
+        "dtype": choice.dtype,
+        "tile": choice.shape,
+        "rows": tile.rows,
+        "columns": choice.columns,
+        "lmul": choice.group,
+        "vlen": choice.vlen or None,
+        "unroll": tile.unroll,
+        "accumulator_registers": budget.accumulators,
+        "operand_registers": budget.operands,
+        "epilogue_registers": budget.epilogue,
+        "registers_needed": budget.needed,
+        "registers_available": budget.available,
+        "accumulator_limit": budget.accumulator_limit,
+        "fits": budget.fits,
+        "epilogue_in_registers": source.in_registers,
+        "loads_per_mac": 1 / tile.rows + 1 / choice.columns,
+        "load_instructions_per_step": prediction.loads,
+        "predicted_macs_per_cycle": choice.macs / prediction.cycles,
+        "limited_by": prediction.limit,
+        "llvm_mca_macs_per_cycle": simulated and choice.macs * tile.unroll / simulated,
+        "llvm_mca_cycles": simulated,
+        "instructions": len(main.body),
+        "spills": len(main.offending),
+        "spill_stores": len(main.spills),
+        "reloads": len(main.reloads),
+        "vsetvli": main.vsetvli,
+        "vsetvli_changes": main.vsetvli_changes,
+        "offending": [instruction.text for instruction in main.offending],
+        "cache_block": cache_blocks(choice),
+    }

@@ -1,0 +1,1 @@
+"""Times candidate tiles and cache blocks on real hardware."""

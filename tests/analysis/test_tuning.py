@@ -1,0 +1,129 @@
+import json
+import os
+from dataclasses import asdict, replace
+
+import pytest
+from click.testing import CliRunner
+
+from regblock.analysis.tune import search
+from regblock.analysis.tune.workloads import Products, Trial
+from regblock.cli.main import main
+from regblock.compiler.graphs import target_of
+from regblock.dtypes import DType
+from regblock.errors import InputError, TargetError
+from regblock.runtime.cpu import detect
+from regblock.runtime.device import choose_device
+from regblock.targets import tuning
+from regblock.targets.target import make_target
+from tests.support.commands import regblock_command
+
+TUNED = tuning.Tuning(rows=4, vectors=1, lmul=1, unroll=2, row_panels=2, prefetch=False, level1_kib=8, level2_kib=64)
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("REGBLOCK_TUNING", str(tmp_path / "settings" / "tuning.json"))
+    return tuning.default_file()
+
+
+def this_model():
+    return tuning.model_name(detect().core, detect().vector_bits)
+
+
+def test_only_this_cpus_entry_reaches_the_compiler_and_its_cache_key(file):
+    plain = choose_device()
+    tuning.remember(file, "another", plain.target, replace(TUNED, rows=8), "")
+    assert choose_device() == plain
+    tuning.remember(file, this_model(), plain.target, TUNED, "")
+    device = choose_device()
+    target, tile = target_of(device), target_of(device).tile(DType.float32)
+    assert device.code_identity != plain.code_identity
+    assert (tile.rows, tile.vectors, tile.unroll, target.caches.level1) == (4, 1, 2, 8192)
+    assert target.tile(DType.float64) == target_of(plain).tile(DType.float64)
+    assert Products(1).trial(device).is_correct
+    assert tuning.tunings_of(file, plain.target)["another"].rows == 8
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_another_editor_reads_the_same(file, encoding):
+    tuning.remember(file, "cpu", "rvv+zvfh", TUNED, "")
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert tuning.tunings_of(file, "rvv") == {"cpu": TUNED}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"rows": 4', '"rows": "4"', "rows to be a whole number"),
+        ('"rows": 4', '"rows": 0', "rows to be a whole number"),
+        ('"rows": 4', '"row": 4', "unknown setting 'row'"),
+        ('"rows": 4', '"rows": 4, "rows": 5', "given twice"),
+        ('"rows": 4,', '"rows": 4', "line 7"),
+        ('"format": 1', '"format": 2', "format"),
+    ],
+)
+def test_a_bad_edit_is_named(file, old, new, message):
+    tuning.remember(file, "cpu", "rvv", TUNED, "")
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        tuning.tunings_of(file, "rvv")
+
+
+@pytest.mark.parametrize(
+    ("target", "change"), [("rvv", {"rows": 8, "lmul": 4}), ("z14", {"lmul": 2}), ("power10", {"rows": 6})]
+)
+def test_a_tile_that_the_target_cannot_hold_is_refused(target, change):
+    with pytest.raises(TargetError, match="does not fit"):
+        make_target(target, tuning=replace(TUNED, **change))
+
+
+def test_a_failed_write_and_a_damaged_file_lose_nothing(file, monkeypatch):
+    tuning.remember(file, "cpu", "rvv", TUNED, "")
+    before = file.read_text()
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    with pytest.raises(OSError, match="Bad file"):
+        tuning.remember(file, "other", "rvv", TUNED, "")
+    assert file.read_text() == before and os.listdir(file.parent) == [file.name]
+    file.write_text(before[:-9])
+    assert "tuning file" in regblock_command("tune", "--budget", "1", status=2).stderr
+    assert file.read_text() == before[:-9]
+
+
+def test_a_build_takes_the_entry_for_its_target_and_cpu(file):
+    tuning.remember(file, "0x710:0x8000000058000001 256-bit", "rvv", TUNED, "")
+    assert tuning.tuning_for_build(file, "rvv+zvfh", None) == TUNED
+    assert tuning.tuning_for_build(file, "rv64gc", None) is None
+    tuning.remember(file, "0x489:0x1 128-bit", "rvv", replace(TUNED, rows=8), "")
+    assert tuning.tuning_for_build(file, "rvv", "sifive-p670").rows == 8
+    with pytest.raises(InputError, match="--cpu"):
+        tuning.tuning_for_build(file, "rvv", None)
+
+
+def test_the_search_keeps_the_fastest_correct_candidate(monkeypatch):
+    class Pretend:
+        """Each call gives its own seconds. Prefetching would be quickest, but is wrong."""
+
+        def trial(self, device):
+            prefetch, level1 = (device.tuning.prefetch, device.tuning.level1_kib) if device.tuning else (False, 32)
+            return Trial([lambda: (0.1 if prefetch else 1) * (0.5 if level1 == 64 else 1)], not prefetch)
+
+    monkeypatch.setattr(search, "least_seconds", lambda call: call())
+    monkeypatch.setattr(search, "_TILES_OF_EACH_GROUP", 1)
+    outcomes = search.search(replace(choose_device("scalar"), caches=(32768, 262144)), Pretend(), 600)
+    best = search.winner(outcomes)
+    assert (best.tuning.level1_kib, best.speed) == (64, 2)
+    assert [each.tuning.prefetch for each in outcomes if each.verdict == "wrong"] == [True]
+
+
+def test_tune_refuses_emulation(file):
+    foreign = "z14" if choose_device().architecture.name != "s390x" else "rvv"
+    assert "emulation" in regblock_command("tune", "--target", foreign, status=2).stderr
+    assert not file.exists()
+
+
+def test_tune_remembers_its_winner_and_races_numpy(file, monkeypatch):
+    monkeypatch.setattr(search, "_changes", lambda *_: [{"rows": 4, "vectors": 1}])
+    found = json.loads(CliRunner().invoke(main, ["tune", "--json"], catch_exceptions=False).stdout)
+    assert [each["verdict"] in ("default", "faster", "no faster") for each in found["candidates"]] == [True, True]
+    assert asdict(choose_device().tuning) == found["winner"]["tuning"]
+    assert all(row["numpy_wins"] == (row["numpy"] > row["regblock"] > 0) for row in found["blas"])

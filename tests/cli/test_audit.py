@@ -1,0 +1,102 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from regblock.cli.main import main
+from tests.support.loops import DIALECTS, tile
+from tests.support.models import model
+
+LISTING = """
+k.o:	file format elf64-littleriscv
+
+Disassembly of section .text:
+
+0000000000000000 <tile>:
+       0: 7139         	addi	sp, sp, -0x40
+       2: 0205e087     	vle32.v	v1, (a1)
+       6: 02816407     	vl1re32.v	v8, (sp)
+       a: b2155457     	vfmacc.vf	v8, fa0, v1
+       e: 02810427     	vs1r.v	v8, (sp)
+      12: fa65         	bnez	a2, 0x2 <tile+0x2>
+      14: 8082         	ret
+"""
+CLEAN = LISTING.replace("(sp)", "(a3)")
+MACROS = """#define SLOT (sp)
+.macro step sum
+  vl1re32.v \\sum, SLOT
+  vfmacc.vf \\sum, fa0, v1
+.endm
+f: .irp sum, v8, v9
+  step \\sum
+.endr
+  bnez a2, f
+"""
+
+
+def audited(file, content, *options):
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return CliRunner().invoke(main, ["audit", str(file), *options], catch_exceptions=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "  \n"])
+@pytest.mark.parametrize("tab", ["\t", "    "])
+def test_a_listing_gives_its_lines_however_it_was_saved(tmp_path, encoding, ending, tab):
+    done = audited(tmp_path / "k.txt", LISTING.replace("\n", ending).replace("\t", tab).encode(encoding), "--json")
+    (loop,) = json.loads(done.stdout)["loops"]
+    assert done.exit_code == 1
+    assert (loop["function"], loop["macs"], loop["loads"], loop["spills"], loop["reloads"]) == ("tile", 1, 1, 1, 1)
+    assert [(each["line"], each["address"]) for each in loop["offending"]] == [(9, "0x6"), (11, "0xe")]
+
+
+def test_a_clean_listing_passes(tmp_path):
+    done = audited(tmp_path / "k.txt", CLEAN)
+    assert done.exit_code == 0 and "Clean" in done.stdout
+
+
+@pytest.mark.parametrize(("rows", "status"), [(4, 0), (9, 1)])
+def test_c_is_compiled_for_the_target_that_it_includes(tmp_path, rows, status):
+    source = DIALECTS["rvv"].prelude + "#define RIGHT(name, p) V name = LOAD(p)\n" + tile("mine", rows, 4)
+    done = audited(tmp_path / "k.c", source, "--json")
+    (loop,) = json.loads(done.stdout)["loops"]
+    assert (done.exit_code, loop["function"], loop["macs"]) == (status, "mine", 4 * rows)
+    if status:
+        assert any("MAC(" in source.split("\n")[each["line"] - 1] for each in loop["offending"] if each["line"])
+        assert loop["tile_that_fits"]["registers_needed"] <= 32
+
+
+def test_macros_are_expanded(tmp_path):
+    (loop,) = json.loads(audited(tmp_path / "k.S", MACROS, "--json").stdout)["loops"]
+    assert (loop["macs"], loop["reloads"]) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.s", "", "can't parse"),
+        ("notes.s", "Dear diary,\ntoday I tuned a kernel.\n", "can't parse"),
+        ("picture.o", b"\x89PNG\0\0\0", "can't parse"),
+        ("cut.o", b"\x7fELF\2\1\1" + bytes(11) + b"\xf3\0", "can't parse"),
+        ("broken.c", "void f( {", "can't parse"),
+        ("add.txt", LISTING.replace("vfmacc.vf", "vfadd.vf"), "no multiply-accumulate loop"),
+        ("unknown.txt", CLEAN.replace("vs1r.v\tv8, (a3)", "<unknown>"), "can't parse some instructions"),
+        ("unrelocated.txt", CLEAN.replace("0x2 <tile+0x2>", "0x12 <tile+0x12>"), "-d -r"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "." in value[-4:] else "",
+)
+def test_what_was_not_audited_is_never_clean(tmp_path, name, content, message):
+    done = audited(tmp_path / name, content)
+    assert done.exit_code == 2 and message in done.stderr and "Clean" not in done.output
+
+
+def test_a_target_of_another_architecture_is_refused(tmp_path):
+    assert "riscv64" in audited(tmp_path / "k.txt", CLEAN, "--target", "z14").stderr
+
+
+def test_a_model_is_audited_as_compiled_for_a_target(tmp_path):
+    content = model("(float[m,k] a, float[k,n] b) => (float[m,n] c) { c = MatMul(a, b) }")
+    done = audited(tmp_path / "m.onnx", content, "--target", "z14", "--json")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["status"], report["architecture"]) == (0, "clean", "s390x")
+    assert max(loop["accumulators"] for loop in report["loops"]) >= 16

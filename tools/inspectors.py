@@ -1,0 +1,46 @@
+"""Set up what the audit's tests compile and disassemble with, in `.tools/bin`.
+
+That is GCC's compiler proper for each architecture as `cc1-ARCH`, `llvm-objdump`, `llvm-mca` and `gnu-objdump`. They
+come from Debian 13, whose GCC has the RVV intrinsics, and run on its C library, so they also run on Debian 12.
+With the argument `openblas`, Debian's OpenBLAS is unpacked into `.tools/openblas/ARCH` instead.
+"""
+
+import platform
+import sys
+
+from debian import ARCHITECTURES, TOOLS, unpack
+
+SUITE = "trixie"
+ROOT = TOOLS / "inspectors"
+LAUNCHER = """#!/bin/sh
+root=$(dirname "$(readlink -f "$0")")/../inspectors
+libraries=$root/usr/lib/{host}-linux-gnu
+exec "$libraries"/ld-linux-*.so.? --library-path "$libraries" "$root/{program}" "$@"
+"""
+LIBRARIES = """libc6 libgcc-s1 libstdc++6 zlib1g libzstd1 libisl23 libmpc3 libmpfr6 libgmp10
+    libllvm19 libedit2 libffi8 libxml2 libz3-4 libtinfo6 libbsd0 libmd0 liblzma5 libbinutils libctf0 libsframe1"""
+
+
+def set_up_programs() -> None:
+    triples = {name: f"{name.replace('ppc', 'powerpc')}-linux-gnu" for name in ARCHITECTURES}
+    compilers = [f"cpp-14-{triple.replace('_', '-')}" for triple in triples.values()]
+    unpack(SUITE, platform.machine(), ["llvm-19", "binutils-multiarch", *compilers, *LIBRARIES.split()], ROOT)
+    programs = {f"cc1-{name}": f"usr/libexec/gcc*/{triple}/14/cc1" for name, triple in triples.items()}
+    programs |= {name: f"usr/lib/llvm-19/bin/{name}" for name in ("llvm-objdump", "llvm-mca")}
+    programs["gnu-objdump"] = f"usr/bin/{platform.machine()}-linux-gnu-objdump"
+    (TOOLS / "bin").mkdir(exist_ok=True)
+    for name, pattern in programs.items():
+        launcher = TOOLS / "bin" / name
+        launcher.write_text(
+            LAUNCHER.format(host=platform.machine(), program=next(ROOT.glob(pattern)).relative_to(ROOT))
+        )
+        launcher.chmod(0o755)
+
+
+def set_up_openblas() -> None:
+    for architecture in ("riscv64", "ppc64le", "s390x"):
+        unpack(SUITE, architecture, ["libopenblas0-pthread"], TOOLS / "openblas" / architecture)
+
+
+if __name__ == "__main__":
+    set_up_openblas() if sys.argv[1:] == ["openblas"] else set_up_programs()
