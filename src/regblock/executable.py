@@ -14,6 +14,7 @@ from regblock.runtime.program import NeedsGeneralCode, Program
 from regblock.runtime.store import Compiled, load_program
 from regblock.source import Source
 from regblock.variants import NeedsOtherBranch, NeedsValues, Variant
+from regblock.zdnn import Counters
 
 MOST_VARIANTS = 32
 LARGEST_SPECIALISED_INPUT = 4096  # elements
@@ -28,9 +29,16 @@ class Executable:
         self._specialised: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self.usual: Program | None = None
+        self._latest: Program | None = None
         if all(argument.shape is not None for argument in source.inputs):
             self.usual = self._program(Variant(), {})
         source.forget_model()
+
+    @property
+    def counters(self) -> Counters:
+        """What the request that ended last did on the accelerator."""
+        latest = self.usual or self._latest
+        return latest.counters if latest else Counters()
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
         """`feed` has been checked against the model's inputs."""
@@ -40,7 +48,10 @@ class Executable:
             program = self._program(variant, feed)
             try:
                 if program is not None:
-                    return program.run(*(feed[port.name] for port in program.entry.inputs))
+                    outputs, self._latest = program.run(*(feed[port.name] for port in program.entry.inputs)), program
+                    if self.usual is not None:  # which sessions also call directly, so it keeps the counters for all
+                        self.usual.counters = program.counters
+                    return outputs
             except NeedsGeneralCode:
                 assert optimistic
                 optimistic = False

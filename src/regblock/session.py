@@ -20,6 +20,7 @@ from regblock.runtime.program import Status
 from regblock.source import Argument
 from regblock.travel import Parcel
 from regblock.values import IOBinding, OrtValue, type_name
+from regblock.zdnn import Counters
 from regblock.variants import NeedsOtherBranch
 
 
@@ -88,6 +89,10 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(**copy.deepcopy(self._source.metadata))
+
+    def get_counters(self) -> Counters:
+        """What the request that ended last did on IBM Z's accelerator: regions, conversions and fallbacks."""
+        return self._executable.counters
 
     def get_session_options(self) -> SessionOptions:
         return self._options

@@ -19,7 +19,7 @@ from regblock.lower.plan import Action, Buffer, Plan, Step, Stored, Term, standi
 from regblock.lower.planner import make_plan
 from regblock.offload import calls
 from regblock.offload.costs import multiply_adds
-from regblock.offload.regions import Region, Result
+from regblock.offload.regions import Region
 from regblock.offload.sticks import Call, Second, Sticks, is_transformed, sticks_of
 from regblock.shapes import extents
 from regblock.trees import map_leaves
@@ -92,17 +92,11 @@ def _second_of(call: Tensor) -> Any:
     return call, Second
 
 
-@lowers(Result)
-def _result(lowering: Lowering, tensor: Tensor, operation: Result) -> Lazy:
-    return lowering.values[operation.of(*tensor.inputs)]
-
-
 @lowers(Region)
 def _region(lowering: Lowering, tensor: Tensor, region: Region) -> Lazy:
     inputs = [lowering.contiguous(source) for source in tensor.inputs]
     inputs = [each if each.offset == 0 else lowering.copy(Lazy.of(each)) for each in inputs]
     results = [lowering.allocate(each.shape, each.dtype) for each in region.fallback.outputs]
-    lowering.values.update(zip(region.fallback.outputs, map(Lazy.of, results), strict=True))
     transformed = list(filter(is_transformed, in_order(region.accelerated.outputs)))
     made = [each.operation for each in transformed if isinstance(each.operation, Call)]
     operators = sum({1 << list(OPERATORS).index(call.operator) for call in made})
@@ -111,8 +105,8 @@ def _region(lowering: Lowering, tensor: Tensor, region: Region) -> Lazy:
     accelerated, fallback = (make_plan(graph, lowering.machine) for graph in (region.accelerated, region.fallback))
     origins, splice = (tensor.origin,), _Splice(lowering, inputs, results, operators)
 
-    buffers = tuple(result.buffer for result in results)
-    arguments = operators, accelerated.slots, is_wanted, shapes, buffers
+    buffers = lowering.results[tensor] = [result.buffer for result in results if result.buffer]
+    arguments = operators, accelerated.slots, is_wanted, shapes, tuple(buffers)
     lowering.step(origins, calls.begin_region, *arguments, term="prepare_inputs")
     splice.add(accelerated, calls.is_well)
     lowering.step(origins, calls.end_region, tuple(splice.loaded), term="restore_outputs")

@@ -11,13 +11,14 @@ from collections.abc import Callable, Container, Mapping
 from regblock import decisions
 from regblock.discovery import import_all
 from regblock.dtypes import DType
+from regblock.graph.control import Result
 from regblock.graph.core import Builder, Graph, Tensor, constraints, in_order, make
 from regblock.graph.layout import Convert
 from regblock.graph.rewrite import rebuild
 from regblock.graph.sources import Input
 from regblock.offload import patterns
 from regblock.offload.costs import Prices
-from regblock.offload.regions import Group, Region, Result, copied, origin_of
+from regblock.offload.regions import Group, Region, copied, origin_of
 from regblock.offload.reports import report_region
 from regblock.offload.sticks import Call, is_fixed, is_movement, is_transformed, typical
 from regblock.offload.translation import Refusal, Translator
@@ -51,7 +52,7 @@ def place(
             constraints().origin = group.members[0].origin
             regions[group] = make(region, *(new[source] for source in group.inputs))
         constraints().origin = old.origin
-        return make(Result(group.outputs.index(old)), regions[group])
+        return make(Result(group.outputs.index(old), old.shape, old.dtype), regions[group])
 
     return rebuild(graph, remake, optimistic=optimistic, first=[each for group in groups for each in group.inputs])
 

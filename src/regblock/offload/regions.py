@@ -27,18 +27,6 @@ class Region(Operation, Static):
         return (), DType.float32
 
 
-@dataclass(frozen=True)
-class Result(Operation):
-    index: int
-
-    def of(self, region: Tensor) -> Tensor:
-        assert isinstance(region.operation, Region)
-        return region.operation.fallback.outputs[self.index]
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return self.of(*inputs).shape, self.of(*inputs).dtype
-
-
 def origin_of(tensor: Tensor) -> Tensor:
     """What computed its elements, before any views and reshapes."""
     while is_movement(tensor):

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.chance import Draw
+from regblock.graph.control import Control
 from regblock.graph.core import Operation, Tensor, in_order, make
 from regblock.graph.layout import Convert, Layout, RowMajor, layout_of
 from regblock.graph.movement import Concat, Reshape, View
@@ -122,7 +123,7 @@ def is_fixed(tensor: Tensor) -> bool:
     """Whether it is the same in every request."""
     for each in in_order([tensor], _FIXED):
         if each not in _FIXED:
-            varies = isinstance(each.operation, Input | Draw) or leaves(each.operation, Polynomial)
+            varies = isinstance(each.operation, Input | Draw | Control) or leaves(each.operation, Polynomial)
             _FIXED[each] = not varies and all(_FIXED[source] for source in each.inputs)
     return _FIXED[tensor]
 

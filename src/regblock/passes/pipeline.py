@@ -28,10 +28,12 @@ def optimise(
     settings: Settings,
     types: NarrowTypes,
     skips_zeros: bool,
+    offload: Callable[[Graph, Callable[[Graph], Graph]], Graph] | None = None,
 ) -> Graph:
     """An `optimistic` graph may gain guards that send unusual requests to the general code.
 
     `is_claimed` says whether a kernel takes a composite as it is. `skips_zeros` is for a target whose products can.
+    `offload` gets the graph while its composites are whole, and the later passes, for the graphs that it sets apart.
     """
 
     def is_unclaimed(tensor: Tensor) -> bool:
@@ -52,10 +54,15 @@ def optimise(
     graph = rewrite(graph, attention.attention, attention.tidy, optimistic=optimistic)
     if optimistic:
         graph = pruning.prune_rows(graph)
-    narrowing = partial(precision.lower_precision, settings.precision, types)
-    graph = rewrite(graph, dequantised.multiply_integers, narrowing, optimistic=optimistic)
-    graph = rewrite(graph, partial(integers.use_instructions, types), optimistic=optimistic)
-    graph = convolution.prepare(graph, optimistic, skips_zeros)
-    while any(map(is_unclaimed, in_order(graph.roots))):
-        graph = rewrite(graph, expand, optimistic=optimistic)
-    return rewrite(graph, partial(storage.store_narrow, types), layout.pack_weights)
+    graph = rewrite(graph, dequantised.multiply_integers, optimistic=optimistic)
+
+    def finish(graph: Graph) -> Graph:
+        narrowing = partial(precision.lower_precision, settings.precision, types)
+        graph = rewrite(graph, narrowing, optimistic=optimistic)
+        graph = rewrite(graph, partial(integers.use_instructions, types), optimistic=optimistic)
+        graph = convolution.prepare(graph, optimistic, skips_zeros)
+        while any(map(is_unclaimed, in_order(graph.roots))):
+            graph = rewrite(graph, expand, optimistic=optimistic)
+        return rewrite(graph, partial(storage.store_narrow, types), layout.pack_weights)
+
+    return finish(graph if offload is None else offload(graph, finish))

@@ -58,6 +58,10 @@ class Program(ABC):
         """What the request that ended last did on the accelerator."""
         return Counters(*self._counts.tolist())
 
+    @counters.setter
+    def counters(self, counters: Counters) -> None:
+        self._counts[:] = list(vars(counters).values())
+
     @abstractmethod
     def run(self, *arrays: Array) -> list[Array]:
         """Takes arrays of the ports' types and ranks, with any strides, alignment and byte order."""
