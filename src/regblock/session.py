@@ -20,8 +20,8 @@ from regblock.runtime.program import Status
 from regblock.source import Argument
 from regblock.travel import Parcel
 from regblock.values import IOBinding, OrtValue, type_name
-from regblock.zdnn import Counters
 from regblock.variants import NeedsOtherBranch
+from regblock.zdnn import Counters
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ def instrumented(plan: Plan) -> Plan:
             block = TRACE.get().block
             start = len(block)
             step.kernel(*arguments)
-            if recording.terms[number] == "compute" and _is_scalar_on_a_vector_unit(block[start:]):
+            is_on_cpu = step.condition is None  # a region's calls of the accelerator have one
+            if recording.terms[number] == "compute" and is_on_cpu and _is_scalar_on_a_vector_unit(block[start:]):
                 recording.terms[number] = "fallbacks"
             now = support_value("clock", DType.int64)
             amounts = {
