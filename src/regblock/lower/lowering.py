@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from regblock.decisions import declined
 from regblock.dtypes import DType
 from regblock.graph.core import Operation, Tensor
 from regblock.kernels.maps import map_elements
@@ -127,6 +128,7 @@ class Lowering:
             is_direct = keeps_innermost(lazy.shape, tuple(map(order.index, order_of(destination))))
             if is_direct and (reshaped := output.reshaped(producer.shape)):
                 return self.step((producer.origin, *lazy.origins), *producer.call(reshaped))
+            declined("epilogue", producer.origin, "the expression's operands or result lie in another order in memory")
         self._map(Output(lazy, destination).viewed(permutation(lazy.shape, order_of(destination))), term)
 
     def can_fuse(self, lazy: Lazy) -> bool:

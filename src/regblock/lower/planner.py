@@ -1,7 +1,8 @@
 """Walks a graph, and decides which tensors are weights, which are stored and when each guard is checked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from regblock.decisions import declined
 from regblock.discovery import import_all
 from regblock.dtypes import DType
 from regblock.graph.arithmetic import Map
@@ -44,7 +45,8 @@ def lower_graph(lowering: Lowering, graph: Graph, prepares_weights: bool = False
     """Gives each tensor its value. The inputs of a body have theirs already."""
     prepared = set() if prepares_weights else _preparable(in_order(graph.roots))
     order = in_order(graph.roots, prepared)
-    shared = _shared(order, graph.roots)
+    readers = consumers(order)
+    shared = _shared(order, readers, graph.roots)
     guards, unread = list(graph.guards), list(graph.readings.items())[::-1]
     if prepared:
         _check_vector_length(lowering)
@@ -57,6 +59,10 @@ def lower_graph(lowering: Lowering, graph: Graph, prepares_weights: bool = False
         lowering.values[tensor] = lazy
         is_dear = lowering.is_deferred(lazy) or ((lazy.cost > _RECOMPUTED_COST or lazy.loads > 1) and not lazy.is_outer)
         if (tensor in shared and is_dear) or len(lazy.program.instructions) > _LARGEST_EXPRESSION:
+            if lowering.is_deferred(lazy) and all(isinstance(each.operation, Map) for each in readers[tensor]):
+                reason = "the result has several readers" if tensor in shared else "the expression is too long"
+                for reader in readers[tensor]:
+                    declined("epilogue", reader.origin, reason)
             lowering.strided(tensor)
         while unread and unread[-1][1] in lowering.values:
             name, source = unread.pop()
@@ -103,9 +109,9 @@ def _preparable(order: Sequence[Tensor]) -> set[Tensor]:
     }
 
 
-def _shared(order: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
+def _shared(order: Sequence[Tensor], readers: Mapping[Tensor, list[Tensor]], roots: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that more than one fused expression reads. Paths that meet again in one map count as one."""
-    readers, results = consumers(order), set(roots)
+    results = set(roots)
     group: dict[Tensor, Tensor] = {}
     shared = set()
     for tensor in reversed(order):
