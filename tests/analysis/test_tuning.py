@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 import pytest
 from click.testing import CliRunner
 
+from regblock.analysis.audit.report import audit
 from regblock.analysis.tune import search
 from regblock.analysis.tune.workloads import Products, Trial
 from regblock.cli.main import main
@@ -16,6 +17,7 @@ from regblock.runtime.device import choose_device
 from regblock.targets import tuning
 from regblock.targets.target import make_target
 from tests.support.commands import regblock_command
+from tests.support.models import model
 
 TUNED = tuning.Tuning(rows=4, vectors=1, lmul=1, unroll=2, row_panels=2, prefetch=False, level1_kib=8, level2_kib=64)
 
@@ -97,6 +99,15 @@ def test_a_build_takes_the_entry_for_its_target_and_cpu(file):
     assert tuning.tuning_for_build(file, "rvv", "sifive-p670").rows == 8
     with pytest.raises(InputError, match="--cpu"):
         tuning.tuning_for_build(file, "rvv", None)
+
+
+def test_a_built_folder_holds_the_tuned_tile(file, tmp_path):
+    tuning.remember(file, "z15", "z14", replace(TUNED, rows=3, vectors=7, row_panels=1), "")
+    (tmp_path / "m.onnx").write_bytes(model("(float[m,k] a, float[k,n] b) => (float[m,n] c) { c = MatMul(a, b) }"))
+    options = "build", tmp_path / "m.onnx", "-o", tmp_path / "built", "--tuning", file, "--target"
+    assert "no entry for rvv" in regblock_command(*options, "rvv", status=2).stderr
+    regblock_command(*options, "z14")
+    assert max(loop["accumulators"] for loop in audit(str(tmp_path / "built"), None)["loops"]) == 21
 
 
 def test_the_search_keeps_the_fastest_correct_candidate(monkeypatch):

@@ -84,7 +84,7 @@ def epilogue_cost(tile: Tile, write: Callable[[Value], None]) -> EpilogueCost:
     live: set[Value] = set()
     constants, peak = set(), group
     for statement in reversed(vector_statements):
-        live.discard(statement.result)  # type: ignore[arg-type]
+        live.discard(statement.result)
         live.update(operand for operand in statement.operands if operand.span is not None)
         in_memory = statement.operation.startswith(("load", "store"))
         scalars = [] if in_memory or registers.scalars_apart else [each for each in statement.operands if not each.span]

@@ -37,7 +37,7 @@ def k_loop(choice: Choice, source: TileSource) -> Loop:
 def cache_blocks(choice: Choice) -> dict[str, Any]:
     """The blocks of a large product with packed weights. A task reads its rows and columns of the operands once."""
     instruction = replace(choice.tile.instruction, lanes=FixedLanes(choice.lanes))
-    found = []
+    found: list[Any] = []  # with a static lane count, its sizes are plain numbers
 
     def ask() -> None:
         packed = Packed(None)  # type: ignore[arg-type]
@@ -45,9 +45,9 @@ def cache_blocks(choice: Choice) -> dict[str, Any]:
 
     trace_entry("blocks", choice.target, {}, ask)
     rows, columns, depth = (min(size, _LARGE) for size in (found[0].rows, found[0].columns, found[0].depth))
-    read = _LARGE * (rows * instruction.left_item.size + columns * instruction.right_item.size)  # type: ignore[operator]
+    read = _LARGE * (rows * instruction.left_item.size + columns * instruction.right_item.size)
     operations = 2 * rows * columns * _LARGE * instruction.product.group
-    intensity = operations / (read + rows * columns * instruction.dtype.size)  # type: ignore[operator]
+    intensity = operations / (read + rows * columns * instruction.dtype.size)
     return {"rows": rows, "columns": columns, "depth": depth, "dram_operations_per_byte": round(intensity, 1)}
 
 

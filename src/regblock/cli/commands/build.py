@@ -1,5 +1,6 @@
 """`regblock build`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -7,7 +8,9 @@ import click
 from regblock.building.devices import devices_for
 from regblock.building.folder import build_folder
 from regblock.cli.console import json_option, precision_option, print_json, printable
+from regblock.errors import InputError
 from regblock.source import Source
+from regblock.targets.tuning import tuning_for_build
 
 
 @click.command("build")
@@ -19,12 +22,21 @@ from regblock.source import Source
     "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The folder to write."
 )
 @click.option("--cpu", metavar="NAME", help="The CPU record to tune for, such as spacemit-x60.")
+@click.option("--tuning", type=click.Path(path_type=Path), metavar="FILE", help="A file that `regblock tune` wrote.")
 @precision_option
 @json_option
-def command(model: str, target: str, output: Path, cpu: str | None, precision: str | None, as_json: bool) -> None:
+def command(
+    model: str, target: str, output: Path, cpu: str | None, tuning: Path | None, precision: str | None, as_json: bool
+) -> None:
     """Compile MODEL into a folder that runs with only glibc, on this architecture or another."""
     names = [name for name in target.split(",") if name.strip()] or [target]
     devices = devices_for(names, cpu, precision)
+    if tuning is not None:  # a target that it has no entry for keeps its record's tile
+        devices = [
+            replace(each, tuning=tuning_for_build(tuning.expanduser(), each.target, each.cpu)) for each in devices
+        ]
+        if not any(each.tuning for each in devices):
+            raise InputError(f"{tuning} has no entry for {' or '.join(each.target for each in devices)}")
     manifest = build_folder(Source(model), devices, output.expanduser())
     if as_json:
         return print_json(manifest)
