@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from regblock.diagnosis.first_use import verified
 from regblock.options import SessionOptions
-from regblock.runtime.device import Device, choose_device
+from regblock.runtime import nnpa
+from regblock.runtime.device import Device, choose_device, requested_target
 from regblock.source import Source
 
 
@@ -13,5 +14,11 @@ def open_model(model: str | os.PathLike[str] | bytes, options: SessionOptions) -
     """A built folder offers only the targets that it holds, and needs no compiler."""
     settings, source = options.settings, Source(model)
     if source.built is not None:
-        return source, source.built.choose_device(options.target)
-    return source, replace(verified(choose_device(options.target), options.target), settings=settings)
+        device = source.built.choose_device(options.target)
+        if nnpa.is_accelerated(device):
+            nnpa.precision_of(options.precision)
+            if problem := source.built.facility(device).problem:
+                nnpa.warn_unused(problem)
+        return source, device
+    device = replace(verified(choose_device(options.target), options.target), settings=settings)
+    return source, nnpa.with_accelerator(device, options.precision, is_native=requested_target(options.target) is None)

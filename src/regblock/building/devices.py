@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from regblock.errors import TargetError
 from regblock.options import SessionOptions
+from regblock.runtime import nnpa
 from regblock.runtime.device import Device, choose_device, requested_target
 from regblock.targets.records import named_record, records_of
 from regblock.targets.registry import LISTINGS, parse_target
@@ -28,8 +29,10 @@ def devices_for(names: Sequence[str], cpu: str | None = None, precision: str | N
     devices = sorted(
         {each.target: replace(each, settings=settings) for each in named}.values(), key=_rank, reverse=True
     )
-    if cpu is None:
-        return devices
+    return [nnpa.for_build(each, precision) for each in (devices if cpu is None else _tuned(devices, cpu))]
+
+
+def _tuned(devices: list[Device], cpu: str) -> list[Device]:
     cpu = cpu.strip().lower()
     tuned = [each for each in devices if cpu in ("generic", *(record.name for record in records_of(each.target)))]
     if not tuned:

@@ -1,5 +1,7 @@
 """The whole way from a graph to a library."""
 
+from functools import partial
+
 from regblock.compiler.namespaces import in_namespace
 from regblock.dtypes import DType, NarrowTypes
 from regblock.graph.control import at_every_depth
@@ -9,8 +11,10 @@ from regblock.lang.machine import Caches
 from regblock.lower.library import Generated, generate
 from regblock.lower.plan import Plan
 from regblock.lower.planner import is_claimed
+from regblock.offload.placement import place
 from regblock.passes.pipeline import optimise
 from regblock.progress import stage
+from regblock.runtime import nnpa
 from regblock.runtime.device import Device
 from regblock.runtime.program import EntryPoint, Port
 from regblock.runtime.store import Compiled
@@ -27,10 +31,13 @@ def generate_code(graph: Graph, target: Target, optimistic: bool = True, setting
     with stage("Generating kernels"):
         types = NarrowTypes(tuple(target.narrow_tiles()), target.lanes(DType.float32).converts_float16)
         skips_zeros = target.sparse_percentage > 0
-        optimised = at_every_depth(
-            lambda each: optimise(each, optimistic, is_claimed, settings, types, skips_zeros), graph
+        offload = settings.accelerator and partial(
+            place, settings.accelerator, settings.precision == "int8", optimistic
         )
-        return generate(optimised, target)
+        optimised = at_every_depth(
+            lambda each: optimise(each, optimistic, is_claimed, settings, types, skips_zeros, offload), graph
+        )
+        return generate(optimised, target, is_accelerated=offload is not None)
 
 
 def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Compiled:
@@ -40,6 +47,7 @@ def compile_graph(graph: Graph, device: Device, optimistic: bool = True) -> Comp
         objects = clang.objects(
             in_namespace(generated.units, device.namespace), device.architecture, (*target.flags, *device.flags)
         )
+        objects += nnpa.support_objects(device.architecture) if device.settings.accelerator else []
         library = linker.link(objects, device.architecture)
     entries = {
         name: EntryPoint(library, f"{device.namespace}regblock_{name}", *_ports(plan), generated.messages[name])

@@ -3,11 +3,26 @@
 from typing import Any
 
 from regblock.diagnosis.first_use import first_fault
+from regblock.runtime import nnpa
 from regblock.runtime.cores import cache_sizes
-from regblock.runtime.device import choose_device, place_of, requested_target, usable_targets
+from regblock.runtime.cpu import Cpu
+from regblock.runtime.device import Device, choose_device, place_of, requested_target, usable_targets
 from regblock.runtime.native import usable_cores
 from regblock.targets.records import record_for_core
-from regblock.targets.registry import Choice, ranked
+from regblock.targets.registry import Choice, parse_target, ranked
+
+
+def _accelerator_row(facility: nnpa.Facility, cpu: Cpu, requested: Choice | None) -> dict[str, Any]:
+    choice = requested or parse_target("nnpa")
+    missing = cpu.lacks(choice.needs)
+    if problem := f"{', '.join(missing)} can't be used" if missing else facility.problem:
+        hint = "; the CPU has the facility" * (not facility.has_library and "nnpa" in cpu.extensions)
+        status, reason = "refused", problem + hint
+    elif requested:
+        status, reason = "chosen", "it was asked for"
+    else:
+        status, reason = "usable", "it is less precise, so ask with --target nnpa or --precision dlfloat16"
+    return {"name": str(choice), "needs": list(choice.needs), "missing": missing, "status": status, "reason": reason}
 
 
 def probe(target: str | None = None) -> dict[str, Any]:
@@ -15,7 +30,8 @@ def probe(target: str | None = None) -> dict[str, Any]:
 
     A `target` of another architecture describes the CPU that the emulator offers. docs/detection.md lists the keys.
     """
-    requested = requested_target(target)
+    named = requested_target(target)
+    requested = named and named.unaccelerated
     architecture, launcher, cpu = place_of(requested)
     usable = {each.listing: each for each in usable_targets(architecture, cpu)}
     chosen, rows = None, []
@@ -32,6 +48,14 @@ def probe(target: str | None = None) -> dict[str, Any]:
         rows.append(
             {"name": str(choice), "needs": list(choice.needs), "missing": missing, "status": status, "reason": reason}
         )
+    facility = nnpa.ask(Device("z196", architecture, launcher=launcher)) if architecture.name == "s390x" else None
+    if facility is not None:
+        rows.insert(0, row := _accelerator_row(facility, cpu, named if named != requested else None))
+        if row["status"] == "chosen":
+            next(each for each in rows if each["name"] == chosen).update(
+                status="usable", reason=f"{named} was asked for"
+            )
+            chosen = str(named)
     caches = cache_sizes() if launcher is None else None
     return {
         "architecture": architecture.name,
@@ -44,5 +68,6 @@ def probe(target: str | None = None) -> dict[str, Any]:
         "threads": usable_cores(),
         "caches": caches and list(caches),
         "targets": rows,
+        "nnpa": facility and facility.record(),
         "notes": list(cpu.notes),
     }

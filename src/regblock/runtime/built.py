@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from regblock.errors import TargetError
+from regblock.runtime import nnpa
 from regblock.runtime.cpu import detect
 from regblock.runtime.device import Device, place_of, requested_target
 from regblock.runtime.manifest import BINDING, LIBRARY, PROGRAMS, WEIGHTS, check_file, read_manifest
@@ -70,6 +71,10 @@ class BuiltFolder:
         lacking = (f"{each['name']} needs {', '.join(cpu.lacks(each['needs']))}" for each in held)
         reasons = "; ".join([*lacking, "this process can't use that", *cpu.notes])
         raise TargetError(f"{self.folder} is for another CPU: {reasons}")
+
+    def facility(self, device: Device) -> nnpa.Facility:
+        """What the folder's own code finds of NNPA."""
+        return nnpa.ask(device, self._path / LIBRARY, self._path / BINDING)
 
     def load(self, variant: Variant, device: Device, threads: int) -> Program:
         """Packs the weights for the device, which comes from `choose_device`."""

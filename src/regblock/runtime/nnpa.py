@@ -1,17 +1,23 @@
 """What a machine has of IBM Z's accelerator. c/zdnn.c does the asking, so it works under an emulator too."""
 
+import ctypes
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from regblock.dtypes import DType
+from regblock.errors import TargetError
+from regblock.runtime.device import Device, place_of
 from regblock.runtime.program import EntryPoint, Port
+from regblock.targets import tuning
+from regblock.targets.registry import listing, parse_target
 from regblock.toolchain import clang, linker
 from regblock.toolchain.architectures import Architecture
 from regblock.zdnn import FAINTEST, LAYOUTS, OPERATORS, TELUM, TELUM_II, TYPES, Accelerator
-
-if TYPE_CHECKING:
-    from regblock.runtime.device import Device
 
 
 def support_objects(architecture: Architecture) -> list[Path]:
@@ -77,13 +83,69 @@ class Facility:
         }
 
 
-def ask(device: "Device") -> Facility:
-    """In the process where the device's programs run."""
-    library = linker.link(support_objects(device.architecture), device.architecture)
-    entry = EntryPoint(library, "regblock_zdnn_facts", [], [Port("", DType.int64, 1)], [])
-    *facts, d4, d3, d2, d1, largest_bytes = device.load(entry, [], 1).run()[0].tolist()
-    has_library, version, is_installed, runnable_version, operators, types, layouts = facts
-    limits = d4, d3, d2, d1
-    return Facility(
-        has_library, version, is_installed, runnable_version, operators, types, layouts, limits, largest_bytes
+def ask(device: Device, library: Path | None = None, run_time: Path | None = None) -> Facility:
+    """In the process where the device's programs run. A built folder gives its own `library` and `run_time`."""
+    library = library or linker.link(support_objects(device.architecture), device.architecture)
+    entry = EntryPoint(library, "regblock_zdnn_facts", [], [Port("", DType.int64, 1)], [], run_time=run_time)
+    *facts, d4, d3, d2, d1, largest = device.load(entry, [], 1).run()[0].tolist()
+    has_library, version, is_installed, runnable, operators, types, layouts = facts
+    return Facility(has_library, version, is_installed, runnable, operators, types, layouts, (d4, d3, d2, d1), largest)
+
+
+def is_accelerated(device: Device) -> bool:
+    return listing(device.target).accelerates is not None
+
+
+def precision_of(precision: str | None) -> str:
+    """Of the target nnpa, for the one that the user gave, if any."""
+    if precision == "exact":
+        raise TargetError("target nnpa computes in DLFLOAT16, so it can't be exact; choose target z14, or no precision")
+    return precision or "dlfloat16"
+
+
+def warn_unused(problem: str) -> None:
+    warnings.warn(f"NNPA is not used, because {problem}; the model runs on the vector unit", RuntimeWarning, 4)
+
+
+def with_accelerator(device: Device, precision: str | None = None, *, is_native: bool = False) -> Device:
+    """The device with its accelerator, or else on the vector unit. Any that wasn't asked to use one stays as it is.
+
+    It is asked by its target's name, or if that `is_native`, by a `precision` that the accelerator has.
+    """
+    choice, accelerated = parse_target(device.target), listing("nnpa")
+    if is_native and choice.listing.name == accelerated.accelerates and precision in ("dlfloat16", "int8"):
+        choice = replace(choice, listing=accelerated)
+    if choice.listing != accelerated:
+        return device
+    settings, facility = replace(device.settings, precision=precision_of(precision)), ask(device)
+    if facility.problem is None:
+        cpu, accelerator = place_of(choice)[2], facility.accelerator
+        costs = tuning.costs_of(tuning.default_file(), tuning.model_name(cpu.core, cpu.vector_bits))
+        settings = replace(settings, accelerator=replace(accelerator, costs=costs or accelerator.costs))
+        return replace(device, target=str(choice), settings=settings)
+    if not (is_native and precision == "int8"):  # which the vector unit has too
+        warn_unused(facility.problem)
+    return replace(device, target=str(choice.unaccelerated), settings=settings)
+
+
+def for_build(device: Device, precision: str | None) -> Device:
+    """A build plans for the first Telum, unless it names the CPU that has the second."""
+    if not is_accelerated(device):
+        return device
+    accelerator = TELUM_II if device.cpu == "z17" else TELUM
+    return replace(
+        device, settings=replace(device.settings, precision=precision_of(precision), accelerator=accelerator)
     )
+
+
+@contextmanager
+def printing_to_standard_error() -> Iterator[None]:
+    """zDNN prints its warnings on standard output, where a command's own results go."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

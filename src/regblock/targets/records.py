@@ -92,12 +92,13 @@ RECORDS = (
     Record("generic", "z196", 3, 3, 2, 2, (128 * KIB, 1536 * KIB), pipelines.Z196, stream_group=1),
     _Z14,
     replace(_Z14, name="z15", pipeline=pipelines.Z15, cores=("z15",)),
-    replace(_Z14, name="z16", pipeline=pipelines.Z16, caches=(128 * KIB, 32768 * KIB), cores=("z1[67]",)),
+    replace(_Z14, name="z16", pipeline=pipelines.Z16, caches=(128 * KIB, 32768 * KIB), cores=("z16",)),
+    replace(_Z14, name="z17", pipeline=pipelines.Z16, caches=(128 * KIB, 36864 * KIB), cores=("z17",)),
 )
 
 
 def records_of(target: str) -> list[Record]:
-    return [record for record in RECORDS if record.target == listing(target).name]
+    return [record for record in RECORDS if record.target == listing(target).vector_target]
 
 
 def default_record(target: str) -> Record:

@@ -22,13 +22,21 @@ def _plain(name: str) -> Extension:
 
 @dataclass(frozen=True)
 class Listing:
-    """`implementation` is a class in this package. `needs` are extensions, as runtime/c/cpu.c names them."""
+    """`implementation` is a class in this package. `needs` are extensions, as runtime/c/cpu.c names them.
+
+    One that adds an accelerator has the code and CPU records of the target that it `accelerates`.
+    """
 
     name: str
     architecture: str | None  # None: whichever the host is
     implementation: str
     needs: tuple[str, ...] = ()
     optional: tuple[Extension, ...] = ()
+    accelerates: str | None = None
+
+    @property
+    def vector_target(self) -> str:
+        return self.accelerates or self.name
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,10 @@ class Choice:
     def needs(self) -> tuple[str, ...]:
         added = (need for extension in self.extensions for need in extension.needs)
         return tuple(dict.fromkeys([*self.listing.needs, *added]))
+
+    @property
+    def unaccelerated(self) -> "Choice":
+        return replace(self, listing=listing(self.listing.vector_target))
 
     def extended(self, is_usable: Callable[[str], bool]) -> "Choice":
         """With every optional extension whose needs are all usable."""
@@ -82,12 +94,16 @@ LISTINGS = (
     Listing("power10", "ppc64le", "power.Power10", ("arch_3_1", "mma")),
     Listing("z196", "s390x", "fixed.Scalar"),
     Listing("z14", "s390x", "z.Z14", ("vx", "vxe"), Z_OPTIONS),
+    Listing("nnpa", "s390x", "z.Z14", ("vx", "vxe"), Z_OPTIONS, accelerates="z14"),  # zDNN says if NNPA is there
 )
 
 
 def ranked(architecture: str, vector_bits: int | None) -> list[Listing]:
-    """An architecture's listings, weakest first. SVE at NEON's width is the weaker: NEON's tiles need fewer loads."""
-    listed = [each for each in LISTINGS if each.architecture in (None, architecture)]
+    """An architecture's listings, weakest first. SVE at NEON's width is the weaker: NEON's tiles need fewer loads.
+
+    An accelerator loses precision, so it is never chosen for being the strongest.
+    """
+    listed = [each for each in LISTINGS if each.architecture in (None, architecture) and not each.accelerates]
     return sorted(listed, key=lambda each: vector_bits == 128 and each.name == "neon")
 
 

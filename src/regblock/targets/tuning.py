@@ -14,6 +14,7 @@ import platformdirs
 from regblock.errors import InputError
 from regblock.targets.records import KIB, Record, record_for_core
 from regblock.targets.registry import listing
+from regblock.zdnn import Costs
 
 FORMAT = 1
 _LIMITS = {"rows": 32, "vectors": 16, "lmul": 8, "unroll": 16, "row_panels": 16}
@@ -93,12 +94,24 @@ def _parsed(entry: Any, where: str) -> Tuning:
 
 def tunings_of(path: Path, target: str, model: str | None = None) -> dict[str, Tuning]:
     """A target's entries by CPU model, or only one model's. Optional extensions don't change the float32 tile."""
-    name = listing(target).name
+    name = listing(target).vector_target
     return {
         cpu: _parsed(targets[name], f"in the tuning file {path}, the entry for {name} on {cpu}")
         for cpu, targets in read_file(path)["cpus"].items()
         if name in targets and model in (None, cpu)
     }
+
+
+def costs_of(path: Path, model: str) -> Costs | None:
+    """NNPA's entry holds measured costs. Its tiles are those of the vector unit's entry."""
+    if (entry := read_file(path)["cpus"].get(model, {}).get("nnpa")) is None:
+        return None
+    names = [field.name for field in fields(Costs)]
+    figures = {name: value for name, value in entry.items() if name != "note"} if isinstance(entry, dict) else {}
+    if figures.keys() != set(names) or not all(type(each) is int and 0 < each < 2**50 for each in figures.values()):
+        wanted = f"{', '.join(names)}, each a whole number of femtoseconds"
+        raise InputError(f"in the tuning file {path}, the entry for nnpa on {model} must have exactly {wanted}")
+    return Costs(**figures)
 
 
 def tuning_for_build(path: Path, target: str, cpu: str | None) -> Tuning | None:
@@ -112,7 +125,7 @@ def tuning_for_build(path: Path, target: str, cpu: str | None) -> Tuning | None:
     return next(iter(named or found.values()), None)
 
 
-def remember(path: Path, model: str, target: str, tuning: Tuning, note: str) -> None:
+def remember(path: Path, model: str, target: str, tuning: Tuning | Costs, note: str) -> None:
     """Replaces one entry. The file changes whole or not at all, and writers take turns."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,9 +25,14 @@ def command(target: str, as_json: bool) -> None:
             "caches": caches and f"{caches[0] // 1024} KiB and {caches[1] // 1024} KiB for each core",
             "target": f"{found['target']}, with the {found['cpu']} CPU record" if found["target"] else "none",
         }
+        if (nnpa := found["nnpa"]) and nnpa["installed"]:
+            dimensions = " x ".join(map(str, nnpa["largest_dimensions"]))
+            facts["zDNN"] = f"{nnpa['library_version']}; all of API {nnpa['api_version'] or 'no version'} can run"
+            facts |= {f"NNPA {name}": " ".join(nnpa[name]) for name in ("functions", "types", "layouts")}
+            facts["NNPA limits"] = f"{dimensions}, and {nnpa['largest_tensor_bytes']:,} bytes for a tensor"
         for label, value in facts.items():
             if value:
-                click.echo(printable(f"{label:14}{value}"))
+                click.echo(printable(f"{label:16}{value}"))
         click.echo()
         width = max(len(row["name"]) for row in found["targets"]) + 2
         for row in found["targets"]:

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -14,6 +16,7 @@ from regblock.feeds import checked_feed
 from regblock.opening import open_model
 from regblock.options import SessionOptions
 from regblock.progress import stage
+from regblock.runtime import nnpa
 from regblock.runtime.native import checked_threads
 
 
@@ -50,7 +53,8 @@ def command(
     if output is not None:
         _check_destination(output, [model, *inputs])
     executable = Executable(source, device, checked_threads(threads))
-    with stage("Running"):
+    is_accelerated = nnpa.is_accelerated(device)
+    with stage("Running"), nnpa.printing_to_standard_error() if is_accelerated else nullcontext():
         start = time.perf_counter()
         results = executable.run(feed)
         seconds = time.perf_counter() - start
@@ -61,10 +65,17 @@ def command(
     if as_json:
         described = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()}
         record = {"target": device.target, "emulated": is_emulated, "sample_inputs": not inputs, "outputs": described}
+        record |= {"nnpa": asdict(executable.counters)} if is_accelerated else {}
         return print_json(record | {"seconds": None if is_emulated else seconds})
     for label, arrays in (("sample input", {} if inputs else feed), ("output", outputs)):
         for name, array in arrays.items():
             click.echo(f"{label} {printable(name)}: {array.dtype.name} {list(array.shape)}")
+    if is_accelerated:
+        counters = executable.counters
+        click.echo(
+            f"NNPA regions: {counters.regions} offloaded, {counters.declined} declined, {counters.fallbacks} rerun on "
+            f"the vector unit. Conversions: {counters.input_conversions} in, {counters.output_conversions} out."
+        )
     how = "under emulation" if is_emulated else f"in {seconds * 1e3:.3g} ms (a first request)"
     click.echo(
         f"Ran on {device.target} {how}. " + (f"Wrote {output}." if output else "Give --output to keep the outputs.")

@@ -9,16 +9,19 @@ from typing import Any
 import click
 
 from regblock import __version__
+from regblock.analysis.tune.accelerator import measure_costs
 from regblock.analysis.tune.hardware import real_device
 from regblock.analysis.tune.race import race
 from regblock.analysis.tune.search import Outcome, search, winner
 from regblock.analysis.tune.workloads import Model, Products
 from regblock.cli.arrays import dimension_option, feed_for, input_option
 from regblock.cli.console import json_option, print_json, printable
-from regblock.errors import InputError
+from regblock.errors import InputError, TargetError
 from regblock.feeds import checked_feed
 from regblock.progress import stage
+from regblock.runtime import nnpa
 from regblock.runtime.cpu import detect
+from regblock.runtime.device import Device
 from regblock.runtime.native import checked_threads
 from regblock.source import Source
 from regblock.targets import tuning
@@ -60,6 +63,19 @@ def _print(outcomes: list[Outcome], races: list[dict[str, Any]]) -> None:
     click.echo(f"NumPy's BLAS wins {sum(row['numpy_wins'] for row in races)} of {len(races)} shapes.\n")
 
 
+def _tune_accelerator(device: Device, path: Path, name: str, as_json: bool) -> None:
+    if problem := (facility := nnpa.ask(device)).problem:
+        raise TargetError(f"can't measure NNPA, because {problem}")
+    with stage("Measuring NNPA"):
+        costs = measure_costs(device, facility.accelerator)
+    tuning.remember(path, name, device.target, costs, f"regblock {__version__}: femtoseconds")
+    if as_json:
+        return print_json({"cpu": name, "target": device.target, "file": str(path), "femtoseconds": asdict(costs)})
+    for label, femtoseconds in asdict(costs).items():
+        click.echo(f"{label.replace('_', ' '):18}{femtoseconds / 1e6:12.4f} ns")
+    click.echo(printable(f"Saved in {path}. To tune the vector unit's tiles, use --target z14."))
+
+
 @click.command("tune")
 @click.argument("model", required=False)
 @input_option
@@ -85,6 +101,8 @@ def command(
     device, cpu, path = real_device(target), detect(), file.expanduser() if file else tuning.default_file()
     name = tuning.model_name(cpu.core, cpu.vector_bits)
     _check_writable(path)
+    if nnpa.is_accelerated(device):
+        return _tune_accelerator(device, path, name, as_json)
     device = replace(device, tuning=tuning.tunings_of(path, device.target, name).get(name))
     outcomes = search(device, _workload(model, inputs, dimensions, checked_threads(threads)), budget, cpu.vector_bits)
     best, is_saved = winner(outcomes), len(outcomes) > 1
