@@ -25,6 +25,7 @@ from regblock.source import Argument, Source
 from regblock.targets.records import named_record
 from regblock.targets.registry import parse_target
 from regblock.toolchain import clang
+from regblock.toolchain.architectures import Architecture
 from regblock.variants import NeedsValues, Variant
 
 OLDEST_GLIBC = "2.28"  # see toolchain/linker.py
@@ -44,6 +45,7 @@ class _Contents:
 
     def add(self, device: Device) -> EntryPoint:
         variants = self.targets[device.target] = {}
+        entries = []
         for kind, variant in _VARIANTS.items():
             named = replace(device, namespace=f"{kind}{len(self.targets)}_")
             try:
@@ -59,7 +61,11 @@ class _Contents:
                 | {"weights": [None if each is None else self._place(each) for each in compiled.constants[name]]}
                 for name, entry in compiled.entries.items()
             }
-        return compiled.entries["run"]
+            entries.append(compiled.entries["run"])
+        usual, general = entries
+        if usual.outputs != general.outputs:  # callers in C see one table of them
+            raise UnsupportedError("the rank of an output depends on the inputs' extents, so the model can't be built")
+        return usual
 
     def _place(self, weight: Array) -> int:
         identity = (
@@ -83,6 +89,41 @@ def _described(arguments: Sequence[Argument], ports: Sequence[Port]) -> list[dic
     ]
 
 
+def _target_facts(device: Device) -> dict[str, Any]:
+    return {
+        "name": device.target,
+        "cpu": named_record(device.target, device.cpu).name,
+        "precision": device.settings.precision,
+        "needs": parse_target(device.target).needs,
+    }
+
+
+def _write_data(folder: Path, architecture: Architecture, contents: _Contents) -> dict[str, Any]:
+    source, order = contents.source, architecture.byte_order
+    weights = (each.astype(each.dtype.newbyteorder(order), copy=False) for each in contents.weights)
+    interface = {
+        "inputs": [asdict(each) for each in source.inputs],
+        "outputs": [asdict(each) for each in source.outputs],
+        "overridable": [],
+        "external": [],
+        "metadata": source.metadata,
+    }
+    index = write_weights(folder / manifest.WEIGHTS, weights)
+    programs = {"interface": interface, "targets": contents.targets, "weights": index}
+    (folder / manifest.PROGRAMS).write_text(json.dumps(programs))
+    return programs
+
+
+def _write_code(folder: Path, architecture: Architecture, objects: Sequence[Path], tables: str) -> None:
+    """The tables and the run time are baseline code. The runner holds the library's checksum, so it comes last."""
+    objects = [*clang.objects([tables], architecture), *dict.fromkeys(objects)]
+    shutil.copy(support.built_library(architecture, objects, manifest.LIBRARY), folder / manifest.LIBRARY)
+    shutil.copy(support.python_library(architecture), folder / manifest.BINDING)
+    shutil.copyfile(clang.SUPPORT / "built" / manifest.HEADER, folder / manifest.HEADER)
+    checksum = clang.objects([runner_tables(manifest.describe_file(folder / manifest.LIBRARY))], architecture)
+    shutil.copy(support.built_runner(architecture, checksum), folder / manifest.RUNNER)
+
+
 def build_folder(source: Source, devices: Sequence[Device], destination: Path) -> dict[str, Any]:
     """`devices` share an architecture, and are best first. Returns the manifest."""
     if unranked := [each.name for each in source.inputs if each.shape is None]:
@@ -94,36 +135,13 @@ def build_folder(source: Source, devices: Sequence[Device], destination: Path) -
         outputs = [replace(port, name=each.name) for each, port in zip(source.outputs, entry.outputs, strict=True)]
         if deep := [port.name for port in (*entry.inputs, *outputs) if port.rank > MOST_AXES]:
             raise UnsupportedError(f"{deep[0]!r} has more than the {MOST_AXES} axes that a build allows")
-        needs = {device.target: parse_target(device.target).needs for device in devices}
+        targets = [_target_facts(device) for device in devices]
         with stage("Writing the folder"):
-            ordered = (
-                each.astype(each.dtype.newbyteorder(architecture.byte_order), copy=False) for each in contents.weights
-            )
-            interface = {"overridable": [], "external": [], "metadata": source.metadata}
-            interface |= {side: list(map(asdict, getattr(source, side))) for side in ("inputs", "outputs")}
-            index = write_weights(folder / manifest.WEIGHTS, ordered)
-            programs = {"interface": interface, "targets": contents.targets, "weights": index}
-            (folder / manifest.PROGRAMS).write_text(json.dumps(programs))
+            programs = _write_data(folder, architecture, contents)
+            needs = {each["name"]: each["needs"] for each in targets}
             weights = manifest.describe_file(folder / manifest.WEIGHTS)
-            _write_code(
-                folder, devices[0], contents.objects, library_tables(programs, needs, entry.inputs, outputs, weights)
-            )
-            targets = [
-                {"name": each.target, "cpu": named_record(each.target, each.cpu).name, "needs": needs[each.target]}
-                for each in devices
-            ]
+            tables = library_tables(programs, needs, entry.inputs, outputs, weights)
+            _write_code(folder, architecture, contents.objects, tables)
             facts = {"architecture": architecture.name, "glibc": OLDEST_GLIBC, "targets": targets}
-            facts["precision"] = devices[0].settings.precision
             sides = {"inputs": _described(source.inputs, entry.inputs), "outputs": _described(source.outputs, outputs)}
             return manifest.write_manifest(folder, facts | sides)
-
-
-def _write_code(folder: Path, device: Device, objects: Sequence[Path], tables: str) -> None:
-    """The tables and the run time are baseline code. The runner holds the library's checksum, so it comes last."""
-    architecture = device.architecture
-    objects = [*clang.objects([tables], architecture), *dict.fromkeys(objects)]
-    shutil.copy(support.built_library(architecture, objects, manifest.LIBRARY), folder / manifest.LIBRARY)
-    shutil.copy(support.python_library(architecture), folder / manifest.BINDING)
-    shutil.copyfile(clang.SUPPORT / "built" / manifest.HEADER, folder / manifest.HEADER)
-    checksum = clang.objects([runner_tables(manifest.describe_file(folder / manifest.LIBRARY))], architecture)
-    shutil.copy(support.built_runner(architecture, checksum), folder / manifest.RUNNER)

@@ -57,6 +57,15 @@ CASES = (
         Case(f"product, {each} precision", _PRODUCT, {"a": (29, 192)}, {"b": (192, 139)}, precision=each)
         for each in ("bf16", "fp16")
     ),
+    *(
+        Case(
+            f"product, {left} by {right}",
+            "y = MatMulInteger(a, b)",
+            {"a": _integers(left, rows, 71)},
+            {"b": _integers(right, 71, 139)},
+        )
+        for left, right, rows in (("uint8", "int8", 29), ("int8", "uint8", 1))
+    ),
     Case("attention", _ATTENTION, {"q": (2, 37, 24), "k": (2, 41, 24), "v": (2, 41, 24), "mask": (2, 1, 41)}),
     Case("attention, one query", _ATTENTION, {"q": (2, 1, 24), "k": (2, 41, 24), "v": (2, 41, 24), "mask": (2, 1, 41)}),
     Case("softmax", "y = Softmax(x)", _ROWS),
