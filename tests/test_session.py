@@ -66,3 +66,17 @@ print(regblock.InferenceSession(sys.argv[1]).run(None, {"x": numpy.ones((2, 64),
 print([name for name in ("onnx", "regblock.lang", "regblock.graph") if name in sys.modules])"""
     done = subprocess.run([sys.executable, "-c", program, tmp_path / "layer.onnx"], capture_output=True, env=os.environ)
     assert done.stdout.decode().splitlines() == ["(2, 48)", "[]"], done.stderr
+
+
+def test_pinned_workers_each_have_one_cpu(tmp_path):
+    (tmp_path / "layer.onnx").write_bytes(LAYER)
+    program = """import os, sys, time, numpy, regblock
+before = set(os.listdir("/proc/self/task"))
+session = regblock.InferenceSession(sys.argv[1], regblock.SessionOptions(2, pin_threads=True))
+for _ in range(200):
+    session.run(None, {"x": numpy.ones((999, 64), "f")})
+    time.sleep(0.001)
+print(*(len(os.sched_getaffinity(int(task))) for task in set(os.listdir("/proc/self/task")) - before))
+print(len(os.sched_getaffinity(0)))"""
+    done = subprocess.run([sys.executable, "-c", program, tmp_path / "layer.onnx"], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["1", str(len(os.sched_getaffinity(0)))], done.stderr

@@ -42,6 +42,10 @@ class Executable:
 
     def run(self, feed: Mapping[str, Array]) -> list[Array]:
         """`feed` has been checked against the model's inputs."""
+        return self.resolve(feed)[2]
+
+    def resolve(self, feed: Mapping[str, Array]) -> tuple[Variant, Program, list[Array]]:
+        """Runs the request, and gives the variant that served it as well."""
         optimistic, branches = True, dict[int, bool]()
         while True:
             variant = replace(self._variant(feed), optimistic=optimistic, branches=tuple(branches.items()))
@@ -51,7 +55,7 @@ class Executable:
                     outputs, self._latest = program.run(*(feed[port.name] for port in program.entry.inputs)), program
                     if self.usual is not None:  # which sessions also call directly, so it keeps the counters for all
                         self.usual.counters = program.counters
-                    return outputs
+                    return variant, program, outputs
             except NeedsGeneralCode:
                 assert optimistic
                 optimistic = False

@@ -75,15 +75,19 @@ class SessionOptions(_Hints):
     """`intra_op_num_threads` is 0 for the process's default. `target` is "native" for the best that can run here.
 
     `precision` is one of `variants.PRECISIONS`. Left at None, it is "exact": the model's own types.
+    With `padded_outputs="zero"`, outputs are zero at positions that the attention mask hides, and cost nothing there.
+    `pin_threads` gives each worker of the process's one pool a core of its own.
     """
 
     intra_op_num_threads: int = 0
     target: str = "native"
     precision: str | None = None
+    padded_outputs: str = "exact"
+    pin_threads: bool = False
 
     @property
     def settings(self) -> Settings:
-        return Settings("exact" if self.precision is None else self.precision)
+        return Settings("exact" if self.precision is None else self.precision, padded_outputs=self.padded_outputs)
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from regblock.feeds import checked_feed
 from regblock.opening import open_model
 from regblock.options import RunOptions, SessionOptions
 from regblock.providers import CPU, Providers, check_providers
-from regblock.runtime.native import checked_threads
+from regblock.runtime.native import checked_threads, pin_threads
 from regblock.runtime.program import Status
 from regblock.source import Argument
 from regblock.travel import Parcel
@@ -69,6 +69,8 @@ class InferenceSession:
         self._executable = Executable(self._source, device, threads)
         self._positions = {output.name: position for position, output in enumerate(self._source.outputs)}
         self._usual = self._executable.usual
+        if options.pin_threads:
+            pin_threads(self._usual.entry.run_time if self._usual else None)
 
     def __getstate__(self) -> tuple[Parcel, SessionOptions]:
         """The model travels, and not its code: the target is chosen again where the session lands."""
@@ -134,6 +136,12 @@ class InferenceSession:
         except KeyError as error:
             known = ", ".join(map(repr, self._positions))
             raise InputError(f"the model has no output named {error}; its outputs are {known}") from None
+
+    def profile(self, feed: Mapping[str, Any], seconds: float = 1.0, against: str | None = None) -> dict[str, Any]:
+        """Where this request's time goes, as docs/profiling.md describes. It is repeated for about `seconds`."""
+        from regblock.profiling.profile import profile
+
+        return profile(self._executable, lambda: self.run(None, feed), feed, seconds, against)
 
     def run_with_ort_values(
         self,

@@ -46,13 +46,16 @@ PRECISIONS = ("exact", "bf16", "fp16", "dlfloat16", "int8", "int4")
 class Settings:
     """What a user may trade for speed. A device carries it to the passes, and into the cache's key.
 
-    With an `accelerator`, regions are offloaded to it.
+    With an `accelerator`, regions are offloaded to it. `padded_outputs` is described in passes/padding.py.
     """
 
     precision: str = "exact"
     accelerator: Accelerator | None = None
+    padded_outputs: str = "exact"
 
     def __post_init__(self) -> None:
+        if self.padded_outputs not in ("exact", "zero"):
+            raise InputError(f"padded_outputs is 'exact' or 'zero', not {self.padded_outputs!r}")
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}; choose {', '.join(PRECISIONS)}")
 

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
+import regblock
 from regblock.compiler.graphs import compile_graph
 from regblock.frontend.importer import import_model
 from regblock.frontend.loading import Model
 from regblock.graph.arithmetic import Contract
 from regblock.graph.core import in_order
 from regblock.graph.rewrite import rewrite
-from regblock.passes import attention, pruning
+from regblock.passes import attention, padding, pruning
+from regblock.shapes.polynomial import symbols
 from regblock.variants import Variant
 from tests.support.devices import on_every_target
 from tests.support.graphs import assert_close, noise
@@ -82,3 +84,12 @@ def test_only_the_products_that_need_every_row_get_them(head, whole):
     batch, length, _ = graph.inputs[0].shape
     products = [each for each in in_order(pruning.prune_rows(graph).roots) if isinstance(each.operation, Contract)]
     assert (len(products), sum(each.shape[0] == batch * length for each in products)) == (6, whole)
+
+
+def test_padded_outputs_are_zero_only_when_asked():
+    content, given = encoder("every token"), feed(MASKS)
+    session = regblock.InferenceSession(content, regblock.SessionOptions(padded_outputs="zero"))
+    assert_close(session.run(None, given)[0], reference(content, given)[0] * given["mask"][..., None])
+    graph = pruning.prune_rows(padding.zero_padded_outputs(import_model(Model.read(content), Variant())))
+    rows = [each.shape[0] for each in in_order(graph.roots) if isinstance(each.operation, Contract)]
+    assert len(rows) == 6 and all(symbols(count) <= graph.readings.keys() for count in rows)

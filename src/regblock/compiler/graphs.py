@@ -12,6 +12,7 @@ from regblock.lower.library import Generated, generate
 from regblock.lower.plan import Plan
 from regblock.lower.planner import is_claimed
 from regblock.offload.placement import place
+from regblock.passes.padding import zero_padded_outputs
 from regblock.passes.pipeline import optimise
 from regblock.progress import stage
 from regblock.runtime import nnpa
@@ -29,6 +30,8 @@ def target_of(device: Device) -> Target:
 
 def generate_code(graph: Graph, target: Target, optimistic: bool = True, settings: Settings = EXACT) -> Generated:
     with stage("Generating kernels"):
+        if settings.padded_outputs == "zero":
+            graph = zero_padded_outputs(graph)
         types = NarrowTypes(tuple(target.narrow_tiles()), target.lanes(DType.float32).converts_float16)
         skips_zeros = target.sparse_percentage > 0
         offload = settings.accelerator and partial(

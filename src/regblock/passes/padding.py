@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+from regblock.decisions import declined
 from regblock.graph import build
 from regblock.graph.core import Builder, Graph, Tensor, in_order
+from regblock.graph.rewrite import rewrite
+from regblock.passes import attention
 from regblock.passes.demand import is_batched_attention
 from regblock.passes.pruning import shown_keys
 
@@ -13,6 +16,7 @@ def zero_padded_outputs(graph: Graph) -> Graph:
 
     An output has positions if it is a float whose first two extents are that attention's batch and length.
     """
+    graph = rewrite(graph, attention.position_is_nonnegative, attention.attention, attention.tidy)
     biases: dict[object, Tensor] = {}
     for tensor in filter(is_batched_attention, in_order(graph.roots)):
         queries, keys, _, *bias = tensor.inputs
@@ -20,6 +24,7 @@ def zero_padded_outputs(graph: Graph) -> Graph:
             biases.setdefault((queries.shape[0], queries.shape[-2]), bias[0])
     masks = {each: biases[each.shape[:2]] for each in graph.outputs if each.dtype.is_float and each.shape[:2] in biases}
     if not masks:
+        declined("padded outputs", "the model", "no output has the batch and length of a masked self-attention")
         return graph
     with Builder().active():
         outputs = tuple(_masked(each, masks[each]) if each in masks else each for each in graph.outputs)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from regblock.runtime.program import EntryPoint, Program
 
 MOST_THREADS = 1024  # as in c/runtime.h
 _LOADING = threading.Lock()
+_pinned: list[int] = []
+_pinned_process = 0  # a forked child starts with free workers
 _LOADED: dict[bytes, ctypes.PyDLL] = {}  # by content
 _default_threads = 0
 
@@ -62,10 +65,20 @@ def usable_cores() -> int:
     return int(run_time().regblock_usable_cores(b"", None))
 
 
-def pin_threads() -> None:
+def default_threads() -> int:
+    return _default_threads or usable_cores()
+
+
+def pinned_cpus() -> list[int]:
+    """Where workers 1, 2 and so on are, from the second entry on. Empty if they are free to move."""
+    return _pinned if _pinned_process == os.getpid() else []
+
+
+def pin_threads(path: Path | None = None) -> None:
     """Give each of the pool's workers a core of its own, from now on. Threads that make requests stay free."""
-    cpus = placement()[:MOST_THREADS]
-    run_time().regblock_pool_pin((ctypes.c_int * len(cpus))(*cpus), len(cpus))
+    global _pinned, _pinned_process
+    _pinned, _pinned_process = placement()[:MOST_THREADS], os.getpid()
+    run_time(path).regblock_pool_pin((ctypes.c_int * len(_pinned))(*_pinned), len(_pinned))
 
 
 def _objects(items: Sequence[Any]) -> ctypes.Array[Any]:
@@ -74,14 +87,14 @@ def _objects(items: Sequence[Any]) -> ctypes.Array[Any]:
 
 class NativeProgram(Program):
     def __init__(self, entry: EntryPoint, weights: Sequence[Array], threads: int) -> None:
-        super().__init__(entry)
+        super().__init__(entry, weights)
         library = ctypes.CDLL(str(entry.library))
-        self._dtypes = [port.dtype.numpy for port in (*entry.inputs, *entry.outputs)]
+        dtypes = [port.dtype.numpy for port in (*entry.inputs, *entry.outputs)]
         weights = [np.require(weight, requirements=["A", "C"]) for weight in weights]
         tables = (
             (ctypes.c_void_p * len(weights))(*(weight.ctypes.data for weight in weights)),
             _objects([port.name for port in entry.inputs]),
-            _objects(self._dtypes),
+            _objects(dtypes),
             ctypes.c_void_p(self._counts.ctypes.data),
         )
         function, signature = library[entry.name], library[f"{entry.name}_signature"]
@@ -93,6 +106,5 @@ class NativeProgram(Program):
     def run(self, *arrays: Array) -> list[Array]:
         outcome = self.call(*arrays)
         if outcome is None:
-            pairs = zip(arrays, self._dtypes, strict=False)
-            outcome = self.call(*(np.require(array, dtype, ["A", "C", "E"]).view(dtype) for array, dtype in pairs))
+            outcome = self.call(*self.normalised(*arrays))
         return self.outputs_of(outcome)

@@ -49,8 +49,9 @@ class EntryPoint:
 class Program(ABC):
     """`call` and `call_feed` are the cheap ways in, which leave anything unusual to `run`."""
 
-    def __init__(self, entry: EntryPoint) -> None:
-        self.entry = entry
+    def __init__(self, entry: EntryPoint, weights: Sequence[Array]) -> None:
+        self.entry, self.weights = entry, weights
+        self.costs: dict[str, float] = {}  # the seconds that "compile" and "prepare_weights" once took
         self._counts = np.zeros(len(fields(Counters)), np.int64)
 
     @property
@@ -65,6 +66,11 @@ class Program(ABC):
     @abstractmethod
     def run(self, *arrays: Array) -> list[Array]:
         """Takes arrays of the ports' types and ranks, with any strides, alignment and byte order."""
+
+    def normalised(self, *arrays: Array) -> list[Array]:
+        """The inputs in the form that `call` takes. Only those that are not are copied."""
+        dtypes = (port.dtype.numpy for port in self.entry.inputs)
+        return [np.require(x, dtype, ["A", "C", "E"]).view(dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
 
     def call(self, *arrays: Any) -> Outcome:
         return None

@@ -39,8 +39,8 @@ class ServedProgram(Program):
         launcher: Sequence[str],
         guard_pages: bool = False,
     ) -> None:
-        super().__init__(entry)
-        self._weights, self._threads, self._architecture = weights, threads or usable_cores(), architecture
+        super().__init__(entry, weights)
+        self._threads, self._architecture = threads or usable_cores(), architecture
         self._command = [*launcher, str(support.server(architecture)), str(entry.library), entry.name]
         self._command += ["guard-pages"] * guard_pages
         self._number = np.dtype(np.int64).newbyteorder(architecture.byte_order)
@@ -53,7 +53,7 @@ class ServedProgram(Program):
             self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
         )
         self._stop = weakref.finalize(self, _stop, self._process, self._errors)
-        for weight in self._weights:
+        for weight in self.weights:
             self._send_block(weight)
 
     def run(self, *arrays: Array) -> list[Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,17 +73,26 @@ def load_program(identity: object, device: Device, threads: int, compile: Callab
     if records and (library := cache.find("libraries", records["run"]["library"])):
         entries = {entry: entry_from_record(record, library.parent) for entry, record in records.items()}
         weights_name = _weights_name(name, entries, device)
-        index, path = cache.read_record("weights", weights_name), cache.find("weights", weights_name)
-        if index is not None and path is not None:
-            return device.load(entries["run"], map_weights(path, index), threads)
+        record, path = cache.read_record("weights", weights_name), cache.find("weights", weights_name)
+        if record is not None and path is not None:
+            return _mapped(entries["run"], path, record, device, threads)
+    started = time.perf_counter()
     compiled = compile()
+    costs = {"compile": time.perf_counter() - started}
     weights_name = _weights_name(name, compiled.entries, device)
     with stage("Preparing weights"):
         weights, written = compiled.weights(device), []
         path = cache.write("weights", weights_name, lambda file: written.append(write_weights(file, weights)))
-    cache.write_record("weights", weights_name, index := written[-1])
+    costs["prepare_weights"] = time.perf_counter() - started - costs["compile"]
+    cache.write_record("weights", weights_name, record := {"index": written[-1], "costs": costs})
     cache.write_record("programs", name, {entry: entry_to_record(point) for entry, point in compiled.entries.items()})
-    return device.load(compiled.entries["run"], map_weights(path, index), threads)
+    return _mapped(compiled.entries["run"], path, record, device, threads)
+
+
+def _mapped(entry: EntryPoint, path: Path, record: dict[str, Any], device: Device, threads: int) -> Program:
+    program = device.load(entry, map_weights(path, record["index"]), threads)
+    program.costs = record["costs"]
+    return program
 
 
 def _weights_name(name: str, entries: dict[str, EntryPoint], device: Device) -> str:

@@ -10,7 +10,7 @@ import click
 
 from regblock.cli.arrays import dimension_option, feed_for, input_option, write_outputs
 from regblock.cli.console import json_option, precision_option, print_json, printable
-from regblock.errors import InputError
+from regblock.cli.files import check_destination
 from regblock.executable import Executable
 from regblock.feeds import checked_feed
 from regblock.opening import open_model
@@ -18,14 +18,6 @@ from regblock.options import SessionOptions
 from regblock.progress import stage
 from regblock.runtime import nnpa
 from regblock.runtime.native import checked_threads
-
-
-def _check_destination(output: Path, read: Sequence[str]) -> None:
-    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
-        raise InputError(f"can't write {output}: it must be a file in a folder that exists")
-    files = [Path(name) for each in read for name in (each, each.partition("=")[2])]
-    if output.exists() and any(file.is_file() and file.samefile(output) for file in files):
-        raise InputError(f"{output} is also read by this command; choose another --output")
 
 
 @click.command("run")
@@ -51,7 +43,7 @@ def command(
     source, device = open_model(model, SessionOptions(target=target, precision=precision))
     feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
     if output is not None:
-        _check_destination(output, [model, *inputs])
+        check_destination(output, [model, *inputs])
     executable = Executable(source, device, checked_threads(threads))
     is_accelerated = nnpa.is_accelerated(device)
     with stage("Running"), nnpa.printing_to_standard_error() if is_accelerated else nullcontext():

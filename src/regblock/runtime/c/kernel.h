@@ -63,6 +63,7 @@ struct RegblockRequest {
   RegblockSlot *slots;
   int64_t threads;
   uint64_t *draws;  // shared by a program's requests
+  int64_t *counters;  // the running step's, in a plan that measures itself
   RegblockOutcome outcome;
   RegblockAccelerator accelerator;
   void (*grow_slot)(RegblockRequest *, RegblockSlot *, int64_t bytes);
@@ -156,6 +157,20 @@ static inline void regblock_extend_temporary(
 
 REGBLOCK_INLINE void regblock_allocate_output(RegblockRequest *request, int64_t index, int64_t count, int64_t size) {
   request->allocate_output(request, index, regblock_saturating_multiply(request, count, size));
+}
+
+// For lang/tally.py. The clock is CLOCK_MONOTONIC, in nanoseconds.
+REGBLOCK_INLINE int64_t regblock_clock(RegblockRequest *request) {
+  int read_clock(int, int64_t *) __asm__("clock_gettime");
+  int64_t now[2];
+  read_clock(1, now);
+  return now[0] * 1000000000 + now[1];
+}
+
+REGBLOCK_INLINE void regblock_use_counters(RegblockRequest *request, int64_t *counters) { request->counters = counters; }
+
+REGBLOCK_INLINE void regblock_tally(RegblockRequest *request, int64_t field, int64_t amount) {
+  if (request->counters) __atomic_fetch_add(&request->counters[field], amount, __ATOMIC_RELAXED);
 }
 
 REGBLOCK_INLINE void regblock_parallel(

@@ -1,0 +1,79 @@
+"""`regblock bench`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from regblock.cli.arrays import dimension_option, feed_for, input_option
+from regblock.cli.console import json_option, precision_option, print_json, printable
+from regblock.cli.files import check_destination, replacing
+from regblock.errors import InputError
+from regblock.opening import open_model
+from regblock.options import SessionOptions
+from regblock.profiling.chrome import trace_events
+from regblock.profiling.page import page
+from regblock.profiling.peers import PEERS
+from regblock.profiling.product import product_model
+from regblock.profiling.table import lines
+from regblock.session import InferenceSession
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.command("bench")
+@click.argument("model", required=False)
+@input_option
+@dimension_option
+@click.option("--matmul", metavar="MxKxN", help="Measure one float32 product instead of a model.")
+@click.option("--unpacked", is_flag=True, help="With --matmul: the right operand is an input, not a weight.")
+@click.option("--against", type=click.Choice(PEERS), help="Race this engine, turn by turn.")
+@click.option("--target", default="native", help="The instruction set. Under QEMU, instructions are counted.")
+@precision_option
+@click.option("--threads", type=int, default=0, help="By default, one for each core.")
+@click.option("--pin-threads", is_flag=True, help="Give each worker a core of its own.")
+@click.option("--seconds", type=float, default=2.0, show_default=True, help="About how long to measure for.")
+@click.option("--steps", type=click.IntRange(0), default=12, show_default=True, help="How many steps to list.")
+@click.option("--html", type=_FILE, metavar="FILE", help="Write a self-contained page.")
+@click.option("--trace", type=_FILE, metavar="FILE", help="Write a Chrome trace.")
+@json_option
+def command(
+    model: str | None,
+    inputs: Sequence[str],
+    dimensions: Sequence[str],
+    matmul: str | None,
+    unpacked: bool,
+    against: str | None,
+    target: str,
+    precision: str | None,
+    threads: int,
+    pin_threads: bool,
+    seconds: float,
+    steps: int,
+    html: Path | None,
+    trace: Path | None,
+    as_json: bool,
+) -> None:
+    """Show where a request to MODEL spends its time."""
+    if (model is None) == (matmul is None) or (unpacked and matmul is None):
+        raise InputError("give either a MODEL, or --matmul MxKxN with or without --unpacked")
+    if html is not None and html == trace:
+        raise InputError("--html and --trace name the same file")
+    for destination in filter(None, (html, trace)):
+        check_destination(destination, [model or "", *inputs])
+    options = SessionOptions(threads, target, precision, pin_threads=pin_threads)
+    content = model or product_model(str(matmul), unpacked)
+    source, device = open_model(content, options)
+    if trace is not None and device.launcher is not None:
+        raise InputError(f"target {device.target} is emulated here, and a trace would show emulated time")
+    feed = feed_for(source.inputs, inputs, dimensions)
+    record = InferenceSession(content, options).profile(feed, seconds, against)
+    record |= {"model": model or f"matmul {matmul}", "sample_inputs": not inputs}
+    for path, render in ((html, page), (trace, lambda record: json.dumps(trace_events(record)))):
+        if path is not None:
+            with replacing(path) as temporary:
+                temporary.write_text(render(record), encoding="utf-8", errors="backslashreplace")
+    if as_json:
+        return print_json(record)
+    click.echo("\n".join(lines(record, steps, printable)))

@@ -1,0 +1,100 @@
+"""What a profile holds. How long anything takes is not for tests to say."""
+
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import onnx
+import pytest
+
+import regblock
+from regblock.profiling.steps import TERMS
+from tests.support.commands import regblock_command
+from tests.support.graphs import noise
+from tests.support.models import model
+
+MARKUP = '</td><script>alert("$x")</script>[bold red]\x1b[2J'
+TEXT = """(float[n,64] x, float[64,40] other) => (float[n,40] y, float[64,n] turned) {
+    hidden = MatMul(x, w) active = Relu(hidden) y = MatMul(active, other) turned = Transpose(x)
+}"""
+FEED = {"x": noise(50, 64), "other": noise(40, 64).T.copy()}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    proto = onnx.load_from_string(model(TEXT, w=noise(64, 64)))
+    proto.graph.node[0].name = MARKUP
+    file = tmp_path_factory.mktemp("bench") / "model.onnx"
+    onnx.save(proto, file)
+    return file
+
+
+def test_the_record(path):
+    record = regblock.InferenceSession(path).profile(FEED, seconds=0, against="onnxruntime")
+    assert json.loads(json.dumps(record, allow_nan=False))["emulated"] is False
+    assert {*TERMS, "request", "prepare_weights"} <= {name for name, value in record["seconds"].items() if value >= 0}
+    first, second, copy = sorted(record["steps"], key=lambda step: -step["operations"])
+    assert (first["operations"], first["logical_bytes"]) == (50 * 64 * (2 * 64 + 1), 64 * 64 * 4)
+    assert first["nodes"] == [f"node {MARKUP!r} (MatMul)", "the node that makes 'active' (Relu)"]
+    assert first["tile"] and second["conversions"] > 0 and second["kernel_seconds"] < second["seconds"]
+    assert (copy["term"], copy["converted_bytes"]) == ("restore_outputs", FEED["x"].nbytes)
+    assert record["provenance"]["error"]["relative"] < 1e-5
+    assert record["against"]["speed_up"]["lowest"] <= record["against"]["speed_up"]["highest"]
+
+
+def test_copying_a_strided_input_is_preparation_and_a_library_call_is_a_fallback():
+    session = regblock.InferenceSession(model("(double[n] x) => (double[n] y) { y = Atan(x) }"))
+    plain, strided = (session.profile({"x": x}, seconds=0) for x in (np.ones(99), np.ones(198)[::2]))
+    assert plain["seconds"]["prepare_inputs"] == 0 < strided["seconds"]["prepare_inputs"]
+    assert [step["term"] for step in plain["steps"]] == [step["term"] for step in strided["steps"]] == ["fallbacks"]
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        assert not {"src", "href"} & dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_markup_stays_text_in_the_terminal_and_the_page(path, tmp_path):
+    files = ("--html", tmp_path / "page.html", "--trace", tmp_path / "trace.json")
+    shown = regblock_command("bench", path, "--seconds", 0, *files).stdout
+    assert repr(MARKUP) in shown and "\x1b" not in shown
+    assert max(map(len, shown.splitlines())) <= 100
+    page = Page((tmp_path / "page.html").read_text())
+    assert repr(MARKUP) in page.text and page.tags.count("script") == 1 and "circle" in page.tags
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["cat"] for event in events} >= {"compute", "restore_outputs"}
+
+
+def test_emulation_counts_and_never_times():
+    target = "power10"
+    small, large = (
+        json.loads(regblock_command("bench", "--matmul", shape, "--target", target, "--json").stdout)
+        for shape in ("8x64x16", "8x128x16")
+    )
+    assert small["emulated"] and set(small["seconds"].values()) == {None}
+    assert not {"seconds", "gflops"} & small["steps"][0].keys()
+    assert small["conversions"]["bytes"] == 8 * 64 * 4
+    # One more step of K is eight outer products, their loads and their share of the packing.
+    assert 8 < (large["instructions"] - small["instructions"]) / 64 < 32
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "either a MODEL"),
+        ("--matmul 3x4", "three positive numbers"),
+        ("--matmul 99999x99999x1", "up to"),
+        ("--matmul 8x64x16 --target power10 --against onnxruntime", "emulated time"),
+    ],
+)
+def test_bad_use(arguments, message):
+    assert message in regblock_command("bench", *arguments.split(), status=2).stderr
