@@ -19,6 +19,7 @@ def open_model(model: str | os.PathLike[str] | bytes, options: SessionOptions) -
             nnpa.precision_of(options.precision)
             if problem := source.built.facility(device).problem:
                 nnpa.warn_unused(problem)
+        source.built.require_precision(device, options.precision)
         return source, device
     device = replace(verified(choose_device(options.target), options.target), settings=settings)
     return source, nnpa.with_accelerator(device, options.precision, is_native=requested_target(options.target) is None)

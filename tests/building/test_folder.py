@@ -25,6 +25,7 @@ from tests.support.folders import SMALL, run_folder, small_feed
 from tests.support.graphs import assert_close, noise
 from tests.support.models import model, reference
 
+PRODUCT = "(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }"
 NEGATE = model("(float[n] x) => (float[n] y) { y = Neg(x) }")
 
 
@@ -51,6 +52,17 @@ def test_the_command_line_runs_it(folder, tmp_path):
     files = ("--input", tmp_path / "x.npz", "--output", tmp_path / "y.npz")
     assert "Ran on scalar" in regblock_command("run", folder, *files, "--target", "scalar").stdout
     assert_close(np.load(tmp_path / "y.npz")["y"], reference(SMALL, small_feed(shifts=1))[0])
+
+
+def test_the_precision_is_carried_in(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(content := model(PRODUCT, w=noise(64, 64)))
+    regblock_command("build", tmp_path / "model.onnx", "--precision", "bf16", "-o", folder := tmp_path / "built")
+    feed = {"x": noise(1, 64)}
+    (compiled,) = regblock.InferenceSession(content, regblock.SessionOptions(precision="bf16")).run(None, feed)
+    assert np.array_equal(run_folder(folder, tmp_path, feed)[0]["y"], compiled)
+    assert np.abs(compiled - reference(content, feed)[0]).max() > 1e-3
+    with pytest.raises(regblock.InputError, match="built with precision bf16"):
+        regblock.InferenceSession(folder, regblock.SessionOptions(precision="exact"))
 
 
 def test_python_needs_only_numpy(folder, tmp_path):

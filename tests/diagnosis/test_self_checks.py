@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import regblock
+from regblock.cli.commands import check
 from regblock.cli.main import main
 from regblock.diagnosis import first_use, kernels
 from regblock.runtime import store
@@ -65,7 +66,8 @@ def test_a_broken_target_gives_way_to_the_next(symptom):
 
 
 def test_check_finds_a_broken_kernel(symptom, monkeypatch):
-    monkeypatch.setattr(kernels, "CASES", [case for case in kernels.CASES if case.name == "softmax"])
+    cases = [case for case in kernels.CASES if case.name == "softmax"]
+    monkeypatch.setattr(check, "check_kernels", lambda device: kernels.check_kernels(device, cases))
     result = CliRunner().invoke(main, ["check", "--json"])
     rows = json.loads(result.stdout)["kernels"]
     assert result.exit_code == 1

@@ -11,9 +11,8 @@ import numpy as np
 from regblock.dtypes import Array, DType
 from regblock.errors import CrashError, TargetError
 from regblock.runtime.cpu import detect
-from regblock.runtime.device import Device, requested_target, usable_targets
+from regblock.runtime.device import Device, choose_device, requested_target, usable_targets
 from regblock.runtime.store import Compiled, compiler_identity, load_program
-from regblock.targets.records import record_for_core
 from regblock.toolchain import cache
 
 TOLERANCE = 1e-4
@@ -74,11 +73,10 @@ def verified(device: Device, name: str | None = None) -> Device:
     """The device, or if it fails the check the next best. `name` chose it; a target asked for by name never changes."""
     while device.launcher is None and (problem := first_fault(device)):
         failure = f"target {device.target} failed its self-check on this machine ({problem})"
-        cpu = detect()
-        names = [str(each) for each in usable_targets(device.architecture, cpu)]
+        names = [str(each) for each in usable_targets(device.architecture, detect())]
         if requested_target(name) or device.target not in names[1:]:
             raise TargetError(f"{failure}; `regblock check` gives the details")
         weaker = names[names.index(device.target) - 1]
         warnings.warn(f"{failure}, so regblock uses {weaker}; `regblock check` gives the details", RuntimeWarning, 3)
-        device = replace(device, target=weaker, cpu=record_for_core(weaker, cpu.core or "").name)
+        device = choose_device(weaker)
     return device

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from regblock.compiler.models import compile_model
@@ -27,7 +28,7 @@ def _error(case: Case, device: Device) -> tuple[float, float]:
     content = case.model().SerializeToString()
     program = load_program(content, device, _THREADS, lambda: compile_model(Model.read(content), Variant(), device, {}))
     (actual,) = program.run(*case.arrays(case.inputs, False).values())
-    (expected,) = ReferenceEvaluator(case.model(True)).run(None, case.arrays(case.inputs, True))
+    (expected,) = map(np.asarray, ReferenceEvaluator(case.model(True)).run(None, case.arrays(case.inputs, True)))
     if (counters := program.counters).fallbacks or counters.declined:
         raise CrashError(f"it had to run on the vector unit (zDNN's status: {counters.status:#x})")
     precision = "dlfloat16" if counters.regions else case.precision

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regblock.errors import TargetError
+from regblock.errors import InputError, TargetError
 from regblock.runtime import nnpa
 from regblock.runtime.cpu import detect
 from regblock.runtime.device import Device, place_of, requested_target
@@ -71,6 +71,11 @@ class BuiltFolder:
         lacking = (f"{each['name']} needs {', '.join(cpu.lacks(each['needs']))}" for each in held)
         reasons = "; ".join([*lacking, "this process can't use that", *cpu.notes])
         raise TargetError(f"{self.folder} is for another CPU: {reasons}")
+
+    def require_precision(self, device: Device, precision: str | None) -> None:
+        held = next(each["precision"] for each in self.manifest["targets"] if each["name"] == device.target)
+        if precision not in (None, held):
+            raise InputError(f"{self.folder} was built with precision {held}; build it again for {precision}")
 
     def facility(self, device: Device) -> nnpa.Facility:
         """What the folder's own code finds of NNPA."""

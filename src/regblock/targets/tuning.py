@@ -9,8 +9,6 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from regblock.errors import InputError
 from regblock.targets.records import KIB, Record, record_for_core
 from regblock.targets.registry import listing
@@ -45,6 +43,8 @@ class Tuning:
 
 def default_file() -> Path:
     """Not in the cache, which may be deleted at any time."""
+    import platformdirs  # not at the top, because a built folder is loaded with only NumPy
+
     named = os.environ.get("REGBLOCK_TUNING")
     return Path(named).expanduser() if named else Path(platformdirs.user_config_dir("regblock"), "tuning.json")
 
