@@ -42,6 +42,20 @@ def test_twenty_loops_half_of_them_spilling(name, compiler):
             assert loop.accumulators == rows * vectors, loop.function
 
 
+def test_gcc_spills_the_rvv_vectors_of_its_own_vectoriser_by_elements():
+    source = """void big(float *restrict a, float *restrict b, float *restrict c, long depth) {
+      float s[18][16] = {0};
+      for (long k = 0; k < depth; k++)
+        _Pragma("GCC unroll 64") for (int i = 0; i < 18; i++)
+          for (int j = 0; j < 16; j++) s[i][j] += a[k * 18 + i] * b[k * 16 + j];
+      for (int i = 0; i < 18; i++) for (int j = 0; j < 16; j++) c[i * 16 + j] = s[i][j];
+    }"""
+    text = assembly("gcc", DIALECTS["rvv"], source, "-O3")
+    (loop,), lines = find_loops(text, DECODERS["riscv64"]), text.split("\n")
+    marked = [each for each in loop.body if each.text.startswith(("vle", "vse3")) and is_marked(lines[each.line - 1])]
+    assert marked and loop.offending == marked
+
+
 SCRATCH = f"""void fill(float *); void use(float *);
 #define K V s = SPLAT(0.0f); for (long k = 0; k < depth; k++)
 void walked({PARAMETERS}) {{ float t[4096]; fill(t); K s = MAC(s, a[k], LOAD(t + k * N)); STORE(c, s); }}

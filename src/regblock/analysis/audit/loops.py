@@ -55,6 +55,7 @@ class _Sum(NamedTuple):
     terms: int = 0
 
 
+_NEARLY_ALL_REGISTERS = 26
 _PRODUCT, _FRESH = _Sum("product"), _Sum(None)
 
 
@@ -103,6 +104,20 @@ def _group(routine: Routine, loop: list[int]) -> int:
     types = (routine.instructions[position].effect.vector_type for position in range(first, -1, -1))
     group = re.search(r"\bm(\d)\b", " ".join(next(filter(None, types), ())))
     return int(group[1]) if group else 1
+
+
+def _fills_registers(routine: Routine, loop: list[int]) -> bool:
+    results = {each.result for at in loop if (each := routine.instructions[at].effect.arithmetic) and each.is_vector}
+    return len(results) * _group(routine, loop) >= _NEARLY_ALL_REGISTERS
+
+
+def _admit_fixed_lengths(routine: Routine) -> None:
+    """GCC spills an RVV vector of fixed length with `vse32.v`, the instruction that otherwise marks an array."""
+    if any(instruction.text.startswith("vsetivli") for instruction in routine.instructions):
+        for position, instruction in enumerate(routine.instructions):
+            if (access := instruction.effect.access) and re.match(r"v[ls]e\d+\.v\s[^)]*\)\s*$", instruction.text):
+                effect = instruction.effect._replace(access=access._replace(size=16, is_selective=False))
+                routine.instructions[position] = instruction._replace(effect=effect)
 
 
 def _describe(routine: Routine, loop: list[int], slots: Slots) -> Loop:
@@ -157,6 +172,8 @@ def _routine_loops(routine: Routine, decoder: Decoder, scalar: bool) -> list[Loo
     loops = innermost_loops(graph, accumulates)
     if not loops:
         return []
+    if decoder.architecture == "riscv64" and any(_fills_registers(routine, loop) for loop in loops):
+        _admit_fixed_lengths(routine)
     slots = Slots(routine, trace_frame(routine, graph, decoder))
     return [_describe(routine, loop, slots) for loop in loops]
 

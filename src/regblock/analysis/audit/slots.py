@@ -53,7 +53,7 @@ class Slots:
         def is_spill(slot: Slot, is_store: bool) -> bool:
             if slot in carried or slot[:2] in in_arrays:
                 return slot in carried
-            if slot.size in self.sizes.get((not is_store, *slot[:2]), ()):
+            if any((size <= 8) == (slot.size <= 8) for size in self.sizes.get((not is_store, *slot[:2]), ())):
                 return True
             may_be_in_array = any(origin == slot.origin and start <= slot.offset for origin, start in self.frame.arrays)
             return not may_be_in_array and not self._changes_shape(slot, is_store)

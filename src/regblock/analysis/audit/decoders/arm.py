@@ -19,7 +19,7 @@ from regblock.analysis.audit.effects import (
 _ROLES = roles(
     r"b?fc?n?ml[as]|fn?m(ad|sb|add|sub)$|[su]?ml[as]|mad$|(s|u|us|su|bf|f)(dot|mmla|mop[as])",
     r"f?mul$|[su]mull",
-    r"f?(add|sub)$|[su]adalp|[su]addw",
+    r"f?(add|sub)$|fadda|[su]adalp|[su]addw",
     r"f?mov$|movprfx",
 )
 _DATA = re.compile(r"\b([bhsdqvz])(\d+)\b")

@@ -20,7 +20,12 @@ _NAMES = "zero ra sp gp tp t0 t1 t2 s0 s1 a0 a1 a2 a3 a4 a5 a6 a7 s2 s3 s4 s5 s6
 _INTEGERS = {name: name for name in _NAMES} | {f"x{index}": name for index, name in enumerate(_NAMES)} | {"fp": "s0"}
 _MULTIPLY_ADD = r"v(fw?)?n?m(acc|sac|add|sub)|vwmacc|vqdot|vdota|s?m?t?\.?vmadot|sf\.v\w*macc|fn?m(add|sub)\."
 _MULTIPLY = r"vf?w?mul|fmul\."
-_ROLES = roles(_MULTIPLY_ADD, _MULTIPLY, r"vf?w?(add|sub)u?\.[vw]v|f(add|sub)\.", r"vmv\dr\.v|vmv\.v\.v|fmv\.[hsd]$")
+_ROLES = roles(
+    _MULTIPLY_ADD,
+    _MULTIPLY,
+    r"vf?w?(add|sub)u?\.[vw]v|vf?w?red[ou]?sum|f(add|sub)\.",
+    r"vmv\dr\.v|vmv\.v\.v|fmv\.[hsd]$",
+)
 _WHOLE = re.compile(r"v[ls](\d)r(e\d+)?\.v")
 _SCALAR_ACCESS = re.compile(r"(f?)([ls])([bhwd])u?(sp)?")
 _OPERATIONS = {"add": "+", "sub": "-", "mul": "*", "sll": "<<", "srl": ">>", "sra": ">>", "and": "&", "or": "|"}

@@ -34,7 +34,7 @@ def _register(operand: str) -> str:
 
 def _address(operand: str) -> tuple[Term, ...]:
     offset, registers = displaced(operand)
-    return offset, *(_register(name) for name in registers if name not in ("", "0", "%r0"))
+    return offset, *(_register(name) for name in registers if name.startswith("%") and name != "%r0")
 
 
 def _flow(mnemonic: str, operands: list[str]) -> Effect | None:
