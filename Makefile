@@ -2,7 +2,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-all lint emulators inspectors roots audit-openblas
+.PHONY: bench demo test test-all lint emulators inspectors roots audit-openblas
 
 demo: .venv/.demo
 	.venv/bin/python examples/nearest_sentences.py
@@ -13,6 +13,13 @@ test: .venv/.develop emulators inspectors
 # Adds the slow tests: installing, and regblock in other architectures' Python.
 test-all: .venv/.develop emulators inspectors roots
 	.venv/bin/pytest -n auto -m ''
+
+# Races the peers. MODELS holds NAME/model.onnx beside each CASE.npz; the published MiniLM is added to it.
+MODELS ?= .tools/models
+bench: .venv/.bench
+	.venv/bin/pip uninstall --quiet --yes openvino-telemetry
+	.venv/bin/python -m benchmarks.models $(MODELS)
+	.venv/bin/python -m benchmarks.products
 
 lint: .venv/.develop
 	.venv/bin/ruff check

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from regblock.kernels.block import Rows, Sums, stage_left, stages_left, sums_size, sweep
+from regblock.kernels.grid import Side, choose_grid
 from regblock.kernels.operands import Sink, Strided, offset_of
 from regblock.kernels.pack import Panels, pack_right, widen_panels
-from regblock.kernels.partition import TASKS_PER_THREAD, share, size_of, task_count, unravel
+from regblock.kernels.partition import share, size_of, task_count, unravel
 from regblock.kernels.surplus import LessSurplus, add_surplus
 from regblock.kernels.vector_products import has_unit_stride, vector_product
 from regblock.lang import (
@@ -45,6 +46,7 @@ from regblock.lang import (
 )
 
 _MULTIPLY_ADDS_PER_OPERATION = 8  # against one elementwise operation on one element, in time
+_FETCHING_COST, _PACKING_COST = 2, 10  # of an element of an operand, in multiply-adds
 _STREAMED_ROWS = 16  # of a right operand that is read in place: what hardware prefetchers can follow
 
 
@@ -250,29 +252,25 @@ def _if_vector(tile: Tile, shape: tuple[Index, ...], left: Strided, right: Strid
 
 
 def launch(tile: Tile, shape: tuple[Index, ...], left: Left, right: Right, sink: Sink) -> None:
-    """Cache blocks come first. More tasks come from columns if possible, so that no weight is read twice."""
+    """Blocks are no larger than the caches allow, and smaller where the threads need more of them."""
     *batch, rows, depth, columns = shape
     most = right.blocks(tile, shape)
     row_tiles, column_tiles = ceiling_divide(rows, tile.rows), ceiling_divide(columns, tile.columns)
     work = size_of(batch) * maximum(rows, 4) * maximum(depth, 8) * columns // _MULTIPLY_ADDS_PER_OPERATION
-    tasks = task_count(work, work + 1, 1 if left.is_staged(tile) or isinstance(right, Unpacked) else TASKS_PER_THREAD)
-    wanted = ceiling_divide(tasks, size_of(batch))
-    row_parts, column_parts = ceiling_divide(rows, most.rows), ceiling_divide(columns, most.columns)
-    tall = rows > columns
-    row_parts = select(tall, _multiple(row_parts, column_parts, wanted, row_tiles), row_parts)
-    column_parts = _multiple(column_parts, row_parts, wanted, column_tiles)
-    row_parts = _multiple(row_parts, column_parts, wanted, row_tiles)
+    row_staging = _PACKING_COST if left.is_staged(tile) else _FETCHING_COST
+    column_staging = _PACKING_COST if isinstance(right, Unpacked) else 2 * _FETCHING_COST
+    row_parts, column_parts = choose_grid(
+        task_count(work, work + 1, 1),
+        size_of(batch),
+        Side(row_tiles, tile.rows, ceiling_divide(rows, most.rows), row_staging),
+        Side(column_tiles, tile.columns, minimum(ceiling_divide(columns, most.columns), column_tiles), column_staging),
+    )
     column_block = ceiling_divide(column_tiles, column_parts) * tile.columns
     row_block = 1 if tile.rows == 1 else ceiling_divide(row_tiles, row_parts) * tile.rows
     blocks = Blocks(row_block, column_block, most.depth, minimum(most.group, column_block))
     size = sum(_scratch_sizes(tile, depth, blocks, left, right))
     parts = (*batch, row_parts, column_parts)
     parallel(size_of(parts), size, _multiply_block, tile, shape, parts, blocks, left, right, sink)
-
-
-def _multiple(parts: Index, others: Index, wanted: Index, most: Index) -> Index:
-    """`parts`, raised until there are `wanted` blocks in all."""
-    return minimum(maximum(parts, ceiling_divide(wanted, others)), most)
 
 
 def _scratch_sizes(tile: Tile, depth: Index, blocks: Blocks, left: Left, right: Right) -> list[Index]:
