@@ -49,6 +49,14 @@ def test_the_forms_of_old_opsets():
     assert_matches_reference(content, {"x": noise(1, 4, 2, 6)}, {"x": noise(3, 4, 41, 6) * 50})
 
 
+def test_early_vision_operators():
+    calls = "MaxRoiPool<pooled_shape = [3, 2], spatial_scale = 0.5>(x, rois)", "Affine<alpha = 2.0, beta = 1.0>(x)"
+    calls += ("ImageScaler<scale = 0.5, bias = [1.0, 2.0, 3.0]>(x)",)
+    rois = np.float32([[0, 1, 3, 20, 15], [1, -9, -3, 7, 60], [1, 5, 5, 2, 2], [0, 70, 0, 90, 9]])
+    content = listing("float[n, 3, h, w] x, float[r, 5] rois", *calls, opset=7)
+    assert_matches_reference(content, {"x": noise(2, 3, 11, 14), "rois": rois})
+
+
 def test_sizes_that_depend_on_data():
     content = listing(
         "int64[n, m] x, bool[k] keep",

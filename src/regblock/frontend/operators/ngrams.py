@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from regblock.dtypes import Array, DType
-from regblock.errors import ModelError
+from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.core import Tensor
 from regblock.graph.selection import scatter
 from regblock.graph.sources import constant
 from regblock.shapes import extents
+
+_MOST_SKIPS = 32  # each is a search of its own in the graph
 
 
 def _position_in(table: Array, values: Tensor) -> Tensor:
@@ -51,6 +53,8 @@ def count_ngrams(
 ) -> Tensor:
     if min(ngram_indexes) < 0 or x.rank not in (1, 2):
         raise ModelError("the input must have 1 or 2 axes, and no index may be negative")
+    if max_skip_count > _MOST_SKIPS:
+        raise UnsupportedError(f"max_skip_count is {max_skip_count}; the limit is {_MOST_SKIPS}")
     rows = build.reshape(build.cast(x, DType.int64), (extents.product(x.shape[:-1]), x.shape[-1]))
     width, columns = max(ngram_indexes) + 1, np.array(ngram_indexes)
     counts = build.full((rows.shape[0], width + 1), 0, DType.float32)  # the last column counts what isn't in the pool

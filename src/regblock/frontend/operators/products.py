@@ -6,7 +6,10 @@ from regblock.frontend.operators.indexing import take
 from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.algebra import Determinant
-from regblock.graph.core import Tensor, make
+from regblock.graph.core import Tensor, constraints, make
+from regblock.shapes import extents
+
+_LARGEST_ORDER = 2**20
 
 operator("MatMul")(build.matmul)
 
@@ -46,6 +49,9 @@ def grouped_product(x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | N
 @operator("Det")
 def determinant(x: Tensor) -> Tensor:
     square = build.conform(x, (*x.shape[:-1], x.shape[-2]), "the input")
+    constraints().require(
+        extents.at_most(x.shape[-1], _LARGEST_ORDER), "a matrix of order {} is too large", x.shape[-1]
+    )
     if not x.dtype.is_float:
         raise ModelError(f"the input must be of a float type, not {x.dtype}")
     return build.cast(make(Determinant(), build.cast(square, x.dtype.arithmetic)), x.dtype)

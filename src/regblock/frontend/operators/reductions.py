@@ -78,7 +78,7 @@ def position_of(extreme: str, x: Tensor, axis: int, last: bool = False) -> Tenso
     found = build.apply("or", found, build.apply("is_nan", x)) if x.dtype.is_float else found
     # Narrow positions share a vector's lanes with float32 data.
     dtype = DType.int32 if constraints().assume(extents.less(count, 2**31)) else DType.int64
-    positions = build.select(found, build.cast(build.iota(x.shape, axis), dtype), 0 if last else count)
+    positions = build.select(found, build.cast(build.iota(x.shape, axis), dtype), 0 if last else count - 1)
     return build.cast(build.reduce_axes("maximum" if last else "minimum", positions, [axis]), DType.int64)
 
 

@@ -92,6 +92,7 @@ def non_maximum_suppression(
     center_point_box: int,
 ) -> Tensor:
     batch, _, count = scores.shape
+    constraints().require(extents.at_most(count, extents.LARGEST_EXTENT), "{} boxes are too many", count)
     boxes = build.cast(build.conform(boxes, (batch, count, 4), "the boxes"), DType.float32)
     a, b = (build.slice_axis(boxes, 2, start, 2) for start in (0, 2))
     if center_point_box:
