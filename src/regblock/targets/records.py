@@ -60,7 +60,7 @@ RECORDS = (
     Record("generic", "x86-64", 4, 2, 4, 1, (32 * KIB, 256 * KIB), pipelines.SKYLAKE, stream_group=1),
     _AVX2,
     replace(_AVX2, name="zen", cores=("AuthenticAMD:23:*", "HygonGenuine:24:*"), one_integer_multiplier=True),
-    Record("generic", "avx512", 12, 2, 4, 2, (32 * KIB, 1024 * KIB), pipelines.SKYLAKE, stream_group=1, prefetch=True),
+    Record("generic", "avx512", 8, 2, 4, 2, (32 * KIB, 1024 * KIB), pipelines.SKYLAKE, stream_group=1, prefetch=True),
     # Arm's identifier is MIDR_EL1's implementer and part number.
     _NEON,
     replace(_NEON, name="neoverse-n1", cores=("0x41:0xd0c",)),
