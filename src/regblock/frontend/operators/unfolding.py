@@ -5,7 +5,7 @@ from regblock.frontend.operators.convolution import in_working_type, kernel_of
 from regblock.frontend.registry import extents_of, numbers_of, operator
 from regblock.frontend.windows import Attribute, is_same_size, per_axis, read_window, spatial_shape, split_padding
 from regblock.graph import build
-from regblock.graph.core import Tensor, constraints
+from regblock.graph.core import Tensor
 from regblock.graph.sampling import counting
 from regblock.graph.selection import scatter
 from regblock.graph.transposed import transposed_convolution
@@ -101,19 +101,13 @@ def maximum_unpool(
     pads: Attribute = None,
     strides: Attribute = None,
 ) -> Tensor:
-    """As ONNX's own cases have it, the indices are into the smallest image that pools to `x`, whatever the output."""
+    """The indices are row-major offsets in the output, which by default is the smallest image that pools to `x`."""
     rank = len(spatial_shape(x))
     amounts = per_axis("pads", pads, 2 * rank, 0)
     axes = zip(
         x.shape[2:], per_axis("kernel_shape", kernel_shape, rank, 1), per_axis("strides", strides, rank, 1), strict=True
     )
     image = ((size - 1) * stride + taps - sum(amounts[axis::rank]) for axis, (size, taps, stride) in enumerate(axes))
-    shape = (*x.shape[:2], *image)
+    shape = (*x.shape[:2], *image) if output_shape is None else extents_of(output_shape, _SIZES)
     places = build.checked_index(build.conform(indices, x.shape, "the indices"), extents.product(shape))
-    result = build.reshape(scatter(build.full((extents.product(shape),), 0, x.dtype), [places], x), shape)
-    wanted = shape if output_shape is None else extents_of(output_shape, _SIZES)
-    for size, least in zip(wanted, shape, strict=True):
-        constraints().require(
-            extents.at_most(least, size), "output_shape has {} where at least {} is needed", size, least
-        )
-    return build.pad(result, (0,) * x.rank, tuple(size - least for size, least in zip(wanted, shape, strict=True)))
+    return build.reshape(scatter(build.full((extents.product(shape),), 0, x.dtype), [places], x), shape)
