@@ -118,3 +118,8 @@ class NarrowTypes:
 
     products: tuple[Product, ...]
     converts_float16: bool
+
+    @property
+    def has_byte_dot_product(self) -> bool:
+        """Whether integer products are several times as fast as float32 ones."""
+        return any(each.left.bits == 8 and each.largest_pair is None for each in self.products)

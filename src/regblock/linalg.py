@@ -18,7 +18,7 @@ from regblock.runtime.program import Outcome, Program
 from regblock.runtime.store import Compiled, load_program
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "sigmoid", "tanh")
-_TYPES = ("float32", "float64")
+_FLOATS, _BYTES = ("float32", "float64", "float16", "bfloat16"), ("int8", "uint8")
 
 
 @functools.cache
@@ -29,18 +29,24 @@ def _program(graph: str, dtype: str, *options: Any) -> Program:
     def compile_product() -> Compiled:
         from regblock.compiler import graphs, products
 
-        return graphs.compile_graph(getattr(products, graph)(DType[dtype], *options), device, optimistic=False)
+        built = getattr(products, graph)(
+            DType[dtype], *options, products=tuple(graphs.target_of(device).narrow_tiles())
+        )
+        return graphs.compile_graph(built, device, optimistic=False)
 
     return load_program((graph, dtype, options), device, 0, compile_product)
 
 
-def _floating(what: str, *operands: Array | Packed) -> np.dtype[Any]:
-    names = [operand.dtype.name for operand in operands]
-    if not set(names) <= set(_TYPES):
+def _result_type(what: str, *operands: Array | Packed) -> np.dtype[Any]:
+    names = {operand.dtype.name for operand in operands}
+    if names <= set(_BYTES):
+        return np.dtype(np.int32)
+    if not names <= set(_FLOATS):
         raise InputError(
-            f"{what} takes {' and '.join(_TYPES)}, not {' and '.join(names)}; convert with .astype('float32')"
+            f"{what} takes floats ({', '.join(_FLOATS)}) or bytes ({', '.join(_BYTES)}), not "
+            f"{' and '.join(sorted(names))}; convert with .astype('float32')"
         )
-    return np.result_type(*names)
+    return DType[names.pop() if len(names) == 1 else "float64" if "float64" in names else "float32"].numpy
 
 
 def _as_array(value: ArrayLike, what: str) -> Array:
@@ -54,13 +60,14 @@ class Packed:
     """A right operand in the layout that this CPU's register tile reads. It is a copy, made by `pack`."""
 
     def __init__(self, matrix: Array) -> None:
-        self.shape, self.dtype = matrix.shape, _floating("pack", matrix)
-        (self._panels,) = _program("pack_graph", self.dtype.name).run(matrix)
-        self._outline = np.empty((*self.shape, 0), self.dtype)  # carries K and N into the native call
+        _result_type("pack", matrix)
+        self.shape, self.dtype = matrix.shape, DType[matrix.dtype.name].numpy
+        outline = np.empty((*self.shape, 0), self.dtype)  # carries K and N into the native call
+        self._operands = (*_program("pack_graph", self.dtype.name).run(matrix), outline)
         self._call: Callable[..., Outcome] = _not_loaded
 
     def __repr__(self) -> str:
-        return f"<packed {self.dtype} matrix of shape {self.shape}, {self._panels.nbytes:,} bytes>"
+        return f"<packed {self.dtype} matrix of shape {self.shape}, {self._operands[0].nbytes:,} bytes>"
 
 
 def pack(b: ArrayLike) -> Packed:
@@ -86,21 +93,28 @@ def matmul(
     bias: ArrayLike | None = None,
     activation: str | None = None,
 ) -> Array:
-    """`activation(a @ b + bias)`, with the shapes and broadcasting of `np.matmul`. `b` may come from `pack`."""
+    """`activation(a @ b + bias)`, with the shapes and broadcasting of `np.matmul`. `b` may come from `pack`.
+
+    16-bit floats are summed in float32. Bytes give int32, exactly.
+    """
     if out is None and bias is None and activation is None:
-        outcome = b._call(a, b._panels, b._outline) if type(b) is Packed else _call_plain(a, b)
+        outcome = b._call(a, *b._operands) if type(b) is Packed else _call_plain(a, b)
         if type(outcome) is list:
             return outcome[0]
     if activation is not None and activation not in ACTIVATIONS:
         raise InputError(f"unknown activation {activation!r}; choose one of {', '.join(ACTIVATIONS)}")
     left, right = _as_array(a, "a"), b if isinstance(b, Packed) else _as_array(b, "b")
-    dtype, shape = _floating("matmul", left, right), _result_shape(left.shape, right.shape)
-    if isinstance(right, Packed) and dtype != right.dtype:
+    dtype, shape = _result_type("matmul", left, right), _result_shape(left.shape, right.shape)
+    if dtype == np.int32 and activation not in (None, "relu"):
+        raise InputError(f"a product of integers can't take the activation {activation!r}, only 'relu'")
+    if isinstance(right, Packed) and dtype == np.float64 != right.dtype:
         raise InputError(f"a is {left.dtype.name}, but b was packed as {right.dtype}; convert one of them")
     if out is not None:
         _check_out(out, shape, dtype)
     added = None if bias is None else _broadcast_bias(_as_array(bias, "the bias"), shape, dtype)
-    result = _multiply(left.astype(dtype, copy=False), right, added, activation, out).reshape(shape)
+    result = _multiply(
+        left if dtype == np.int32 else left.astype(dtype, copy=False), right, added, activation, out
+    ).reshape(shape)
     if out is None:
         return result if shape else result[()]
     if not np.may_share_memory(result, out):
@@ -135,17 +149,18 @@ def _broadcast_bias(bias: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -
 def _multiply(a: Array, b: Array | Packed, bias: Array | None, activation: str | None, out: Array | None) -> Array:
     """The product as a stack of matrices. It is written to `out` if that can be done in place."""
     global _call_plain
-    if isinstance(b, np.ndarray):
-        b = (b[:, None] if b.ndim == 1 else b).astype(a.dtype, copy=False)
+    if isinstance(b, np.ndarray) and b.ndim == 1:
+        b = b[:, None]
     if len(b.shape) == 2:  # one tall product serves the whole batch
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if isinstance(b, Packed):
-        operands = [a, b._panels, b._outline]
+        operands = [a, *b._operands]
     else:
         a, batch = np.atleast_2d(a), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         operands = [np.broadcast_to(each, (*batch, *each.shape[-2:])) if batch else each for each in (a, b)]
     shape = (*operands[0].shape[:-1], b.shape[-1])
-    program = _program("product_graph", a.dtype.name, len(shape), isinstance(b, Packed), bias is not None, activation)
+    options = len(shape), isinstance(b, Packed), bias is not None, activation
+    program = _program("product_graph", a.dtype.name, *options, b.dtype.name)
     if bias is not None:
         operands.append(bias.reshape(shape))
     elif activation is None and isinstance(b, Packed):

@@ -1,43 +1,85 @@
 """The graphs behind `matmul` and `pack`. Every extent and stride is symbolic, so each is compiled once."""
 
-from regblock.dtypes import DType
+from collections.abc import Sequence
+from dataclasses import replace
+
+from regblock.dtypes import DType, Product
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract
-from regblock.graph.core import Builder, Graph, Tensor, make
-from regblock.graph.layout import Convert, Interpret, PanelLayout
-from regblock.graph.sources import Input, given_extent
+from regblock.graph.core import Builder, Graph, Tensor, constraints, make
+from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
+from regblock.graph.quantised import integer_matmul
+from regblock.graph.sources import Input, constant, given_extent
+from regblock.passes.integers import Weights
 
 
 def _operand(name: str, rank: int, dtype: DType, strided: bool = True) -> Tensor:
     return make(Input(name, tuple(given_extent(name, axis).extent for axis in range(rank)), dtype, strided))
 
 
-def pack_graph(dtype: DType) -> Graph:
+def _integer_weights(matrix: Tensor, products: Sequence[Product]) -> Weights:
+    return Weights.of(products, matrix, constant(0, matrix.dtype))
+
+
+def pack_graph(dtype: DType, *, products: Sequence[Product] = ()) -> Graph:
+    """Gives the panels, and for integers two terms of each column. `products` are the target's narrow ones."""
     with Builder().active() as builder:
         matrix = _operand("b", 2, dtype)
-        return builder.graph([matrix], [make(Convert(PanelLayout()), matrix)])
+        if dtype.is_float:
+            return builder.graph([matrix], [make(Convert(PanelLayout()), matrix)])
+        weights = _integer_weights(matrix, products)
+        return builder.graph([matrix], [weights.panels, weights.sums, weights.surplus])
 
 
-def product_graph(dtype: DType, rank: int, is_packed: bool, has_bias: bool, activation: str | None) -> Graph:
-    """Its inputs are `a`; `b`, or its panels and an empty array of shape (K, N, 0); and a bias of the result's shape.
+def _by_packed(a: Tensor, dtype: DType, products: Sequence[Product]) -> tuple[list[Tensor], Tensor]:
+    """The inputs that stand for a packed matrix, and the product."""
+    outline = _operand("outline", 3, dtype)
+    message = "the left operand has {} columns, but the right {} rows"
+    constraints().require_equal(a.shape[1], outline.shape[0], message)
+    if dtype.is_float:
+        panels = _operand("panels", 3, dtype, strided=False)
+        b = make(Interpret(PanelLayout(), outline.shape[:2]), panels)
+        return [panels, outline], make(Contract(), build.cast(a, dtype.arithmetic), b)
+    like = _integer_weights(make(Input("b", outline.shape[:2], dtype)), products)
+    panels = _operand("panels", 3, like.panels.dtype, strided=False)
+    terms = [_operand(name, 2, DType.int32, strided=False) for name in ("sums", "surplus")]
+    sums, surplus = (build.conform(term, like.sums.shape, "a packed matrix's terms") for term in terms)
+    b = make(Interpret(layout_of(like.panels), like.panels.shape), panels)
+    weights = replace(like, panels=b, sums=sums, surplus=surplus)
+    return [panels, *terms, outline], weights.multiplied(*weights.left_operand(a, constant(0, a.dtype)))
 
-    The caller has already broadcast them.
+
+def product_graph(
+    dtype: DType,
+    rank: int,
+    is_packed: bool,
+    has_bias: bool,
+    activation: str | None,
+    right_type: str | None = None,
+    *,
+    products: Sequence[Product] = (),
+) -> Graph:
+    """Its inputs are `a`; `b`, or what `pack_graph` gave and an empty array of shape (K, N, 0); and a bias.
+
+    The caller has already broadcast them. `dtype` is that of `a`, and of `b` unless `right_type` names another.
     """
+    right, result_type = DType[right_type] if right_type else dtype, dtype if dtype.is_float else DType.int32
     with Builder().active() as builder:
         builder.constraints.origin = "matmul"
         inputs = [a := _operand("a", rank, dtype)]
         if is_packed:
-            inputs += [_operand("panels", 3, dtype, strided=False), _operand("outline", 3, dtype)]
-            b = make(Interpret(PanelLayout(), inputs[2].shape[:2]), inputs[1])
-            message = "the left operand has {} columns, but the right {} rows"
-            builder.constraints.require_equal(a.shape[1], b.shape[0], message)
-            result = make(Contract(), a, b)
+            given, result = _by_packed(a, right, products)
+            inputs += given
         else:
-            inputs.append(b := _operand("b", rank, dtype))
-            result = build.matmul(a, build.conform(b, (*a.shape[:-2], *b.shape[-2:]), "the right operand"))
+            inputs.append(b := _operand("b", rank, right))
+            b = build.conform(b, (*a.shape[:-2], *b.shape[-2:]), "the right operand")
+            if dtype.is_float:
+                result = build.matmul(*(build.cast(each, dtype.arithmetic) for each in (a, b)))
+            else:
+                result = integer_matmul(a, b, constant(0, dtype), constant(0, right))
         if has_bias:
-            inputs.append(_operand("bias", rank, dtype))
-            result = build.add(result, build.conform(inputs[-1], result.shape, "the bias"))
+            inputs.append(_operand("bias", rank, result_type))
+            result = build.add(result, build.cast(build.conform(inputs[-1], result.shape, "the bias"), result.dtype))
         if activation is not None:
             result = build.maximum(result, 0) if activation == "relu" else build.apply(activation, result)
-        return builder.graph(inputs, [result])
+        return builder.graph(inputs, [build.cast(result, result_type)])

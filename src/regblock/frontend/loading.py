@@ -1,5 +1,6 @@
 """Reads a model's file, its tensors and its interface."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from google.protobuf.message import DecodeError
 from regblock.dtypes import Array, DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.external import external_file
+
+_NIBBLES: dict[int, type] = {onnx.TensorProto.INT4: np.int8, onnx.TensorProto.UINT4: np.uint8}
+_READERS_OF_NIBBLES = ("DequantizeLinear",)
 
 
 def element_type(code: int) -> DType:
@@ -77,6 +81,8 @@ class Model:
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._dense(tensor)
+        if tensor.data_type in _NIBBLES and tensor.name in self._only_dequantised:
+            return self._nibbles(tensor)
         dtype = element_type(tensor.data_type).numpy
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -87,6 +93,23 @@ class Model:
             return np.asarray(stored, dtype).reshape(tensor.dims)
         except (ValueError, OSError) as error:
             raise ModelError(f"the data of tensor {tensor.name!r} is damaged or cut short ({error})") from error
+
+    @cached_property
+    def _only_dequantised(self) -> set[str]:
+        """The initializers whose readers don't depend on their exact type."""
+        graph = self.proto.graph
+        others = (
+            name for node in all_nodes(graph.node) if node.op_type not in _READERS_OF_NIBBLES for name in node.input
+        )
+        return initializers(graph).keys() - others - {each.name for each in graph.output}
+
+    def _nibbles(self, tensor: onnx.TensorProto) -> Array:
+        """4-bit integers, each in a byte of its own. They are stored two to a byte, the first in the lower half."""
+        count, packed = math.prod(tensor.dims), copy.copy(tensor)
+        packed.data_type, packed.dims[:] = onnx.TensorProto.UINT8, [(count + 1) // 2]
+        pairs = self.array(packed)
+        upper_halves = np.stack([pairs << 4, pairs], 1).view(_NIBBLES[tensor.data_type])
+        return (upper_halves >> 4).ravel()[:count].reshape(tensor.dims)
 
     def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
         """The indices are either row-major offsets, or one row of coordinates for each value."""

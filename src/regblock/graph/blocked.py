@@ -15,10 +15,9 @@ _BLOCKS = (32, 16)  # longer blocks are cut into these, which keeps the unrolled
 
 @dataclass(frozen=True)
 class BlockedContract(Operation):
-    """Of (M, K) by records in panels. With `rounds_left`, each block of a row may be rounded to 8 bits."""
+    """Of (M, K) by records in panels."""
 
     blocking: Blocking
-    rounds_left: bool = False
 
     def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
         return (inputs[0].shape[0], inputs[1].shape[1]), DType.float32
@@ -32,7 +31,7 @@ def _per_block(parameter: Array, length: int) -> Array | None:
     return firsts.astype(np.float32) if is_even else None
 
 
-def blocked_product(left: Tensor, values: Array, scales: Array, zeros: Array, rounds_left: bool) -> Tensor | None:
+def blocked_product(left: Tensor, values: Array, scales: Array, zeros: Array) -> Tensor | None:
     """`left @ ((values - zeros) * scales)`, each (K, N). Values that span at most 16 numbers are stored in 4 bits."""
     for length in _BLOCKS:
         scale, zero = _per_block(scales.T, length), _per_block(zeros.T, length)
@@ -50,4 +49,4 @@ def blocked_product(left: Tensor, values: Array, scales: Array, zeros: Array, ro
     parameters = [each.view(np.uint32)[..., None] for each in (scale, zero)[: 1 + (blocking.zero is None)]]
     records = np.concatenate([numbers.view("<u4").reshape(columns, blocks, -1), *parameters], 2, dtype=np.uint32)
     panels = make(Convert(PanelLayout(holds=DType.float32)), constant(records.reshape(columns, -1).T))
-    return make(BlockedContract(blocking, rounds_left), left, panels)
+    return make(BlockedContract(blocking), left, panels)

@@ -29,7 +29,7 @@ class Function:
 
 
 def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return a / b if a.dtype.kind not in INTEGERS else (a - np.fmod(a, b)) // b
 
 
 def _modulo_of_extents(a: Extent, b: Extent) -> Extent:
@@ -37,7 +37,7 @@ def _modulo_of_extents(a: Extent, b: Extent) -> Extent:
 
 
 def _power(a: Array, b: Array) -> Any:
-    if a.dtype.kind == "f":
+    if a.dtype.kind not in INTEGERS:
         return a**b
     return np.where((b < 0) & (np.abs(a) != 1), 0, a ** np.abs(b))
 

@@ -1,5 +1,6 @@
 """Puts the operands of a product into the groups that a narrow instruction takes."""
 
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from regblock.dtypes import DType, Product
@@ -23,16 +24,20 @@ def group_members(right: Tensor, group: int) -> list[Tensor]:
     return [build.slice_axis(padded, right.rank - 2, member, count, group) for member in range(group)]
 
 
+def word_of(members: Sequence[Tensor], places: Iterable[int]) -> Tensor:
+    """Integers side by side in an unsigned word. One alone stays as it is."""
+    if len(members) == 1:
+        return members[0]
+    bits = members[0].dtype.bits
+    wide = (build.cast(build.cast(each, DType.of("u", bits)), DType.of("u", bits * len(members))) for each in members)
+    return reduce(build.add, map(build.multiply, wide, (2 ** (bits * place) for place in places)))
+
+
 def right_panels(right: Tensor, product: Product) -> Tensor:
     """`right` holds integers, or the bits of 16-bit floats in uint16."""
-    bits, word, members = product.right.bits, product.item(product.right), group_members(right, product.group)
-    if product.group > 1:
-        unsigned = (build.cast(build.cast(member, DType.of("u", bits)), word) for member in members)
-        placed = (
-            build.multiply(each, 2 ** (bits * place)) for each, place in zip(unsigned, product.places, strict=True)
-        )
-        right = reduce(build.add, placed)
-    return make(Convert(PanelLayout(product, word if word.is_float else None)), right)
+    item = product.item(product.right)
+    words = word_of(group_members(right, product.group), product.places)
+    return make(Convert(PanelLayout(product, item if item.is_float else None)), words)
 
 
 def grouped_product(left: Tensor, panels: Tensor, product: Product) -> Tensor:

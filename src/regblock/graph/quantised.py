@@ -37,12 +37,7 @@ def saturated(x: Tensor, zero: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Dequantize(Composite):
-    """`(values - zero) * scale`, in float32. The scale and the zero point broadcast to the values' shape.
-
-    With `allows_rounding`, the model lets a product by these values round its other operand to 8 bits.
-    """
-
-    allows_rounding: bool = False
+    """`(values - zero) * scale`, in float32. The scale and the zero point broadcast to the values' shape."""
 
     def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
         return inputs[0].shape, DType.float32

@@ -4,20 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from regblock.dtypes import Array, DType
+from regblock.decisions import declined
+from regblock.dtypes import Array, DType, NarrowTypes
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract
 from regblock.graph.blocked import blocked_product
 from regblock.graph.core import Operation, Tensor, make
 from regblock.graph.movement import Reshape, View
 from regblock.graph.quantised import BYTES, Dequantize, IntegerConvolution, IntegerProduct
-from regblock.graph.rewrite import arguments
+from regblock.graph.rewrite import arguments, number
 from regblock.graph.sources import Constant, constant
 from regblock.graph.windows import Convolution
+from regblock.passes.winograd import choose
+from regblock.passes.zeros import may_skip_zeros
 from regblock.shapes import extents
 from regblock.shapes.extents import static
 from regblock.shapes.polynomial import Extent
 
+_INTEGER_SHARE = 0.8  # of float32's time, without a dot product of bytes
 _LONGEST_SUM = 2**31 // 255**2  # beyond it int32 could wrap, where the graph's own float arithmetic doesn't
 
 
@@ -105,19 +109,49 @@ def _on_integers(operation: Operation, tensor: Tensor, depth: Extent) -> Tensor 
     return build.multiply(build.cast(sums, DType.float32), build.multiply(ours[0], theirs[0]))
 
 
-def multiply_integers(tensor: Tensor) -> Tensor | None:
+def _is_rectified(tensor: Tensor) -> bool:
+    """Whether a `Dequantize` can't be negative. Quantisers drop a ReLU in favour of such a zero point."""
+    values, scale, zero = tensor.inputs
+    return number(zero) == values.dtype.limits[0] and (number(scale) or 0) > 0
+
+
+def _is_faster_in_float(types: NarrowTypes, skips_zeros: bool, tensor: Tensor) -> bool:
+    """Without a dot product of bytes, integers gain less than a float convolution does by doing fewer multiplies."""
+    assert isinstance(tensor.operation, Convolution)
+    x, weights = tensor.inputs
+    image, shape = _Quantised.of(x), static(weights.shape)
+    if types.has_byte_dot_product or image is None or not shape or 0 in shape:
+        return False
+    if skips_zeros and _is_rectified(image.source):
+        if may_skip_zeros(build.maximum(x, 0), np.broadcast_to(np.float32(0), shape)):
+            return True
+    return choose(tensor.operation.window, x.shape[0], *shape[-2:], direct_share=_INTEGER_SHARE) is not None
+
+
+def multiply_integers(types: NarrowTypes, skips_zeros: bool, tensor: Tensor) -> Tensor | None:
     operation = tensor.operation
-    if tensor.dtype is not DType.float32:
-        return None
-    if isinstance(operation, Convolution) and operation.groups == 1 and len(tensor.inputs) == 2:
-        return _on_integers(IntegerConvolution(operation), tensor, extents.product(tensor.inputs[1].shape[:-1]))
-    if not isinstance(operation, Contract):
+    if tensor.dtype is not DType.float32 or not isinstance(operation, Contract | Convolution):
         return None
     left, right = tensor.inputs
-    if result := _on_integers(IntegerProduct(), tensor, right.shape[-2]):
-        return result
-    weights = _Quantised.of(right) if right.rank == 2 else None
-    if weights is None or (arrays := weights.arrays()) is None:
+    if (weights := _Quantised.of(right)) is None:
         return None
-    assert isinstance(weights.source.operation, Dequantize)
-    return blocked_product(left, *arrays, rounds_left=weights.source.operation.allows_rounding)
+    if isinstance(operation, Contract):
+        result = _on_integers(IntegerProduct(), tensor, right.shape[-2])
+        if result is None and right.rank == 2 and (arrays := weights.arrays()):
+            result = blocked_product(left, *arrays)
+    elif operation.groups > 1 or _is_faster_in_float(types, skips_zeros, tensor):
+        declined("integer product", tensor.origin, "this convolution is faster in float32 on this target")
+        return None
+    else:
+        result = _on_integers(IntegerConvolution(operation), tensor, extents.product(right.shape[:-1]))
+    if result is None:
+        declined("integer product", tensor.origin, "its scales or zero points vary in a way that no kernel takes")
+    return result
+
+
+def to_float(skips_zeros: bool, tensor: Tensor) -> Tensor | None:
+    """Spells out what is left, early enough for the passes that look for constant weights and for a ReLU."""
+    if not isinstance(tensor.operation, Dequantize):
+        return None
+    result = tensor.operation.expand(*tensor.inputs)
+    return build.maximum(result, 0) if skips_zeros and _is_rectified(tensor) else result

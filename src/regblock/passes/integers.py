@@ -6,14 +6,15 @@ point, and zero points are then taken off the sums:
     (a - p)(b - q) = a b - p * column sums of (b - q) - q * row sums of a
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from regblock.dtypes import DType, NarrowTypes, Product
 from regblock.graph import build
 from regblock.graph.core import Tensor, make
-from regblock.graph.grouping import group_members, grouped_product, right_panels
+from regblock.graph.grouping import group_members, grouped_product, right_panels, word_of
 from regblock.graph.movement import known_through_views
 from regblock.graph.quantised import IntegerConvolution, IntegerProduct, centred, is_zero
 from regblock.graph.sources import constant
@@ -48,30 +49,42 @@ def _sum(x: Tensor, axis: int) -> Tensor:
     return build.reduce_axes("add", build.cast(x, DType.int32), [axis])
 
 
-def _multiply(
-    types: NarrowTypes, inputs: Sequence[Tensor], rows_of: Callable[[Tensor, Tensor], Tensor] = lambda a, zero: a
-) -> Tensor:
-    """`rows_of(a, zero)` makes the left matrix, once `a` has the instruction's type."""
-    a, b, a_zero, b_zero = inputs
-    b, b_zero = as_type(b, DType.int8), as_type(b_zero, DType.int8)
-    product = best_product(types.products, b)
-    if product.left is DType.int16:
-        a, a_zero = build.cast(centred(a, a_zero), DType.int16), constant(0, DType.int16)
-    else:
-        a, a_zero = as_type(a, product.left), as_type(a_zero, product.left)
-    a = rows_of(a, a_zero)
-    sums = grouped_product(a, right_panels(b, product), product)
-    terms = []
-    if product.crossed:
-        first, second, third, fourth = (build.cast(member, DType.int32) for member in group_members(b, 4))
-        terms.append(_sum(build.add(build.multiply(first, third), build.multiply(second, fourth)), -2))
-    if not is_zero(a_zero):
-        terms.append(build.multiply(build.cast(a_zero, DType.int32), _sum(centred(b, b_zero), -2)))
-    if not is_zero(b_zero):
-        terms.append(build.multiply(_sum(a, -1), build.cast(b_zero, DType.int32)))
-    for term in terms:
-        sums = build.subtract(sums, term)
-    return sums
+@dataclass(frozen=True)
+class Weights:
+    """A right operand made ready for `product`: in panels, with its zero point and two terms of each column."""
+
+    product: Product
+    panels: Tensor
+    zero: Tensor
+    sums: Tensor
+    surplus: Tensor
+
+    @staticmethod
+    def of(products: Sequence[Product], b: Tensor, zero: Tensor) -> "Weights":
+        b, zero = as_type(b, DType.int8), as_type(zero, DType.int8)
+        product, sums = best_product(products, b), _sum(centred(b, zero), -2)
+        surplus = build.full(sums.shape, 0, DType.int32)
+        if product.crossed:
+            first, second, third, fourth = (build.cast(member, DType.int32) for member in group_members(b, 4))
+            surplus = _sum(build.add(build.multiply(first, third), build.multiply(second, fourth)), -2)
+        return Weights(product, right_panels(b, product), zero, sums, surplus)
+
+    def left_operand(self, a: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+        """`a` and its zero point, in the instruction's type."""
+        if self.product.left is DType.int16:
+            return build.cast(centred(a, zero), DType.int16), constant(0, DType.int16)
+        return as_type(a, self.product.left), as_type(zero, self.product.left)
+
+    def multiplied(self, a: Tensor, zero: Tensor) -> Tensor:
+        """Takes what `left_operand` gives."""
+        result = grouped_product(a, self.panels, self.product)
+        if self.product.crossed:
+            result = build.subtract(result, self.surplus)
+        if not is_zero(zero):
+            result = build.subtract(result, build.multiply(build.cast(zero, DType.int32), self.sums))
+        if not is_zero(self.zero):
+            result = build.subtract(result, build.multiply(_sum(a, -1), build.cast(self.zero, DType.int32)))
+        return result
 
 
 def _convolve(types: NarrowTypes, convolution: Convolution, inputs: Sequence[Tensor]) -> Tensor | None:
@@ -83,15 +96,22 @@ def _convolve(types: NarrowTypes, convolution: Convolution, inputs: Sequence[Ten
         operands = (build.cast(centred(*pair), DType.float32) for pair in ((x, x_zero), (weights, weight_zero)))
         return build.cast(make(convolution, *operands), DType.int32)
 
-    def windows(image: Tensor, zero: Tensor) -> Tensor:
-        return build.reshape(convolution.window.patches(image, zero), (extents.product(shape[:-1]), depth))
-
-    matrix = build.reshape(weights, (depth, shape[-1]))
-    return build.reshape(_multiply(types, (x, matrix, x_zero, weight_zero), windows), shape)
+    right = Weights.of(types.products, convolution.matrices(weights), weight_zero)
+    (image, zero), product, window = right.left_operand(x, x_zero), right.product, convolution.window
+    is_in_words = isinstance(channels := x.shape[-1], int) and channels % product.group == 0
+    if is_in_words and window.taps != 1 and is_zero(right.zero):  # otherwise the patches are written out
+        rows = make(convolution.unfold, image, word_of([zero] * product.group, range(product.group)))
+    else:
+        rows = convolution.unfold.expand(image, zero)
+    return build.reshape(right.multiplied(rows, zero), shape)
 
 
 def use_instructions(types: NarrowTypes, tensor: Tensor) -> Tensor | None:
     operation = tensor.operation
     if isinstance(operation, IntegerConvolution):
         return _convolve(types, operation.convolution, tensor.inputs)
-    return _multiply(types, tensor.inputs) if isinstance(operation, IntegerProduct) else None
+    if not isinstance(operation, IntegerProduct):
+        return None
+    a, b, a_zero, b_zero = tensor.inputs
+    right = Weights.of(types.products, b, b_zero)
+    return right.multiplied(*right.left_operand(a, a_zero))

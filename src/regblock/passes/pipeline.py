@@ -54,12 +54,13 @@ def optimise(
     graph = rewrite(graph, attention.attention, attention.tidy, optimistic=optimistic)
     if optimistic:
         graph = pruning.prune_rows(graph)
-    graph = rewrite(graph, dequantised.multiply_integers, optimistic=optimistic)
+    graph = rewrite(graph, partial(dequantised.multiply_integers, types, skips_zeros), optimistic=optimistic)
 
     def finish(graph: Graph) -> Graph:
         narrowing = partial(precision.lower_precision, settings.precision, types)
         graph = rewrite(graph, narrowing, optimistic=optimistic)
-        graph = rewrite(graph, partial(integers.use_instructions, types), optimistic=optimistic)
+        leftovers = partial(dequantised.to_float, skips_zeros)
+        graph = rewrite(graph, partial(integers.use_instructions, types), leftovers, optimistic=optimistic)
         graph = convolution.prepare(graph, optimistic, skips_zeros)
         while any(map(is_unclaimed, in_order(graph.roots))):
             graph = rewrite(graph, expand, optimistic=optimistic)

@@ -40,7 +40,7 @@ def _in_int4(left: Tensor, weights: Array) -> Tensor | None:
     scale[scale == 0] = 1
     scales, zeros = (np.repeat(each, _INT4_BLOCK, 0)[: len(weights)] for each in (scale, np.rint(-low / scale)))
     values = (np.rint(weights / scales) + zeros).clip(0, 15).astype(np.uint8)
-    return blocked_product(left, values, scales, zeros, rounds_left=False)
+    return blocked_product(left, values, scales, zeros)
 
 
 def lower_precision(precision: str, types: NarrowTypes, tensor: Tensor) -> Tensor | None:

@@ -9,7 +9,7 @@ from regblock.graph import build
 from regblock.graph.arithmetic import Contract, Map
 from regblock.graph.core import Tensor, make
 from regblock.graph.grouping import grouped_product, right_panels
-from regblock.graph.layout import Convert, PanelLayout
+from regblock.graph.layout import Convert, PanelLayout, RowMajor, layout_of
 from regblock.graph.movement import Take
 from regblock.graph.rewrite import arguments
 from regblock.graph.sources import Constant, constant
@@ -49,7 +49,7 @@ def _narrowed(weights: Tensor, dtypes: Sequence[DType], smallest: int = _SMALLES
 def sixteen_bit_product(types: NarrowTypes, left: Tensor, bits: Array, dtype: DType, rounds_left: bool) -> Tensor:
     """`left` by weights of `dtype`. An instruction for that type serves if `left` may be rounded to it too."""
     product = next((each for each in types.products if each.right is dtype), None)
-    if product and rounds_left:
+    if product and rounds_left and layout_of(left) == RowMajor():
         return grouped_product(left, right_panels(constant(bits), product), product)
     return make(Contract(), left, make(Convert(PanelLayout(holds=dtype)), constant(bits)))
 

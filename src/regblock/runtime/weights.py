@@ -13,11 +13,14 @@ _ALIGNMENT = 64
 
 
 def write_weights(path: Path, weights: Iterable[Array]) -> list[list[Any]]:
-    """Returns the file's index: each weight's offset, type with its byte order, and number of elements."""
+    """Returns the file's index: each weight's offset, type with its byte order, and number of elements.
+
+    bfloat16, which NumPy spells as raw bytes, is recorded as uint16.
+    """
     index = []
     with path.open("wb") as file:
         for weight in weights:
-            index.append([file.tell(), weight.dtype.str, weight.size])
+            index.append([file.tell(), weight.dtype.str.replace("V", "u"), weight.size])
             file.write(np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data)
             file.write(bytes(-file.tell() % _ALIGNMENT))
         file.write(bytes(_ALIGNMENT))  # an empty file can't be mapped

@@ -59,7 +59,7 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    """`accuracy_level` 4 allows `a` to be rounded to 8 bits."""
+    """`accuracy_level` allows `a` to be rounded, but never requires it."""
     if bits not in (2, 4, 8) or group_indices is not None:
         raise UnsupportedError("only 2, 4 and 8 bits are supported, without the deprecated input g_idx")
     if block_size < 16 or block_size & (block_size - 1):
@@ -71,6 +71,6 @@ def matmul_n_bits(
     else:
         zero = single(zeros) if zeros.dtype.is_float else _unpacked(zeros, N, blocks, bits)
         zero = build.reshape(zero, (N, blocks, 1))
-    weights = make(Dequantize(accuracy_level == 4), values, build.reshape(single(scales), (N, blocks, 1)), zero)
+    weights = make(Dequantize(), values, build.reshape(single(scales), (N, blocks, 1)), zero)
     matrix = build.transpose(build.slice_axis(build.reshape(weights, (N, blocks * block_size)), 1, 0, K), (1, 0))
     return plus(build.cast(build.matmul(single(a), matrix), a.dtype), bias)
