@@ -71,6 +71,15 @@ def test_macros_are_expanded(tmp_path):
     assert (loop["macs"], loop["reloads"]) == (2, 2)
 
 
+@pytest.mark.parametrize("offset", ["SLOT", "16*2+16", "(64-16)"])
+def test_a_slot_may_be_named_or_computed(tmp_path, offset):
+    code = f"f: stdu 1,-96(1)\n1: lxv 0,{offset}(1)\n xvmaddasp 0,1,2\n stxv 0,48(1)\n bdnz 1b\n"
+    (loop,) = json.loads(audited(tmp_path / "k.s", ".set SLOT, 48\n" * (offset == "SLOT") + code, "--json").stdout)[
+        "loops"
+    ]
+    assert (loop["spills"], loop["reloads"]) == (1, 1)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

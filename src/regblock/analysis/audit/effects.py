@@ -1,5 +1,6 @@
 """What an instruction does, in the few terms that the audit needs. A decoder gives this for one architecture."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,9 +84,10 @@ class Decoder:
 
 
 def number(text: str) -> int | None:
-    """An immediate in any assembler's spelling, as a signed 64-bit number."""
+    """An immediate in any assembler's spelling, perhaps a sum of products, as a signed 64-bit number."""
+    terms = text.lstrip("#$").removeprefix("(").removesuffix(")").replace(" ", "").replace("-", "+-").removeprefix("+")
     try:
-        value = int(text.lstrip("#$"), 0)
+        value = sum(math.prod(int(factor, 0) for factor in term.split("*")) for term in terms.split("+"))
     except ValueError:
         return None
     return value - (1 << 64) if value >= 1 << 63 else value

@@ -33,8 +33,12 @@ _WRITTEN_FOR = {
     "avx2+vnni": r"mmintrin\.h|x86intrin\.h",
 }
 _LANGUAGE_FLAGS = {"s390x": ("-fzvector",)}
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PREPROCESSED = re.compile(r"^\s*#\s*(?:include|define|if|ifdef|ifndef)\s", re.MULTILINE)
-_EXPANDED = re.compile(r"^\s*\.(?:macro|rept|irpc?|if\w*|include)\s|\s\.req\s", re.MULTILINE)
+_EXPANDED = re.compile(
+    r"^\s*\.(?:macro|rept|irpc?|if\w*|include)\s|\s\.req\s|^\s*(?:\.(?:set|equ)\s+\w+\s*,|\w+\s*=)\s*[-(\d]",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def read_code(path: Path, target: str | None = None, flags: Sequence[str] = ()) 
         text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
         if "\0" in text:
             raise InputError(f"can't parse {path}: it is neither text nor an ELF object or library")
-        text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+        text = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text)).replace("\xa0", " ")
         if language := _LANGUAGES.get(path.suffix.lower()):
             return _compiled(path, text, language, target, flags)
         code = _written(path, text, target, flags)

@@ -95,8 +95,8 @@ def _assembled_routines(text: str, decoder: Decoder) -> Iterator[Routine]:
             word, *rest = statement.split() or [""]
             if word == ".loc" and len(rest) > 1 and rest[1].isdigit():
                 source_line = int(rest[1]) or None
-            elif word in (".text", ".data", ".bss", ".section"):
-                is_code = "text" in statement or '"ax' in statement
+            elif word in (".text", ".data", ".bss", ".section", ".previous"):
+                is_code = "text" in statement or '"ax' in statement or word == ".previous"
             elif is_code and word and (not word.startswith(".") or word in _UNDECODED):
                 code = " ".join((word, *rest))
                 routine.instructions.append(
@@ -116,8 +116,6 @@ def _resolved(routine: Routine, labels: dict[str, list[int]]) -> Routine:
             found = labels.get(target, [])
         if found:
             routine.targets[position] = found[0]
-        elif instruction.effect.flow == "branch" and target.startswith(".L") and target not in labels:
-            routine.instructions[position] = instruction._replace(effect=Effect("undecoded"))  # cut short, or cold
     return routine
 
 
