@@ -42,6 +42,7 @@ def test_only_this_cpus_entry_reaches_the_compiler_and_its_cache_key(file):
     assert device.code_identity != plain.code_identity
     assert (tile.rows, tile.vectors, tile.unroll, target.caches.level1) == (4, 1, 2, 8192)
     assert target.tile(DType.float64) == target_of(plain).tile(DType.float64)
+    assert target.narrow_tiles() == target_of(plain).narrow_tiles()
     assert Products(1).trial(device).is_correct
     assert tuning.tunings_of(file, plain.target)["another"].rows == 8
 

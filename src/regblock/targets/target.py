@@ -1,5 +1,6 @@
 """What every instruction set shares: how a record's numbers become lanes and tiles."""
 
+import copy
 import importlib
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -84,7 +85,9 @@ class Target(Machine):
     def narrow_tiles(self) -> dict[Product, tuple[Tile, Tile]]:
         from regblock.targets.narrow.choice import tiles_of  # which builds on this class
 
-        return {tiles[0].instruction.product: tiles for tiles in tiles_of(self)}
+        untuned = copy.copy(self)  # a tuned shape is only known to fit the float32 instruction
+        untuned.tuned = None
+        return {tiles[0].instruction.product: tiles for tiles in tiles_of(untuned)}
 
 
 def make_target(
