@@ -20,6 +20,22 @@ MOST_VARIANTS = 32
 LARGEST_SPECIALISED_INPUT = 4096  # elements
 
 
+def variant_for(source: Source, feed: Mapping[str, Array], specialised: frozenset[str]) -> Variant:
+    """The optimistic variant for a request, given the inputs whose values are known to be needed."""
+    arguments = [each for each in (*source.inputs, *source.overridable) if each.name in feed]
+    values = []
+    for name in sorted(specialised & feed.keys()):
+        if feed[name].size > LARGEST_SPECIALISED_INPUT:
+            limit = LARGEST_SPECIALISED_INPUT
+            raise UnsupportedError(f"input {name!r} decides a rank or an axis, so it may have at most {limit} elements")
+        values.append((name, feed[name].shape, np.asarray(feed[name], feed[name].dtype.name).tobytes()))
+    return Variant(
+        ranks=tuple((each.name, feed[each.name].ndim) for each in arguments if each.shape is None),
+        values=tuple(values),
+        overridden=tuple(each.name for each in source.overridable if each.name in feed),
+    )
+
+
 class Executable:
     """`usual` serves ordinary requests. It is None if nothing can be compiled until a request has been seen."""
 
@@ -48,7 +64,8 @@ class Executable:
         """Runs the request, and gives the variant that served it as well."""
         optimistic, branches = True, dict[int, bool]()
         while True:
-            variant = replace(self._variant(feed), optimistic=optimistic, branches=tuple(branches.items()))
+            variant = variant_for(self.source, feed, self._specialised)
+            variant = replace(variant, optimistic=optimistic, branches=tuple(branches.items()))
             program = self._program(variant, feed)
             try:
                 if program is not None:
@@ -65,22 +82,6 @@ class Executable:
                 if need.choice in branches:
                     raise UnsupportedError(f"{need}; it takes both, which is not supported") from None
                 branches[need.choice] = need.side
-
-    def _variant(self, feed: Mapping[str, Array]) -> Variant:
-        arguments = [each for each in (*self.source.inputs, *self.source.overridable) if each.name in feed]
-        values = []
-        for name in sorted(self._specialised & feed.keys()):
-            if feed[name].size > LARGEST_SPECIALISED_INPUT:
-                limit = LARGEST_SPECIALISED_INPUT
-                raise UnsupportedError(
-                    f"input {name!r} decides a rank or an axis, so it may have at most {limit} elements"
-                )
-            values.append((name, feed[name].shape, np.asarray(feed[name], feed[name].dtype.name).tobytes()))
-        return Variant(
-            ranks=tuple((each.name, feed[each.name].ndim) for each in arguments if each.shape is None),
-            values=tuple(values),
-            overridden=tuple(each.name for each in self.source.overridable if each.name in feed),
-        )
 
     def _program(self, variant: Variant, feed: Mapping[str, Array]) -> Program | None:
         """None if the values of more inputs turn out to be needed."""

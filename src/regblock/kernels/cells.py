@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from regblock.graph.recurrent import Activation, Cell
 
 _FUNCTIONS: dict[str, Callable[[Value, float, float], Value]] = {
-    "sigmoid": lambda x, alpha, beta: math.sigmoid(x),
-    "tanh": lambda x, alpha, beta: math.tanh(x),
+    "sigmoid": lambda x, alpha, beta: math.gate(x, 0),
+    "tanh": lambda x, alpha, beta: math.gate(x, -1),
     "relu": lambda x, alpha, beta: select(x < 0.0, 0.0, x),
     "affine": lambda x, alpha, beta: x * alpha + beta,
     "leakyrelu": lambda x, alpha, beta: select(x < 0.0, x * alpha, x),

@@ -22,7 +22,6 @@ from regblock.lang import (
     Tile,
     Value,
     ceiling_divide,
-    dynamic,
     equal,
     index_variable,
     kernel,
@@ -208,6 +207,8 @@ def _multiply(tile: Tile, rows: Index, left: Rows, weights: Panels, span: _Span,
         with loop(0, groups) as index:
             column = start + select(span.backwards, groups - 1 - index, index) * group
             panels, place = weights.at(0, column // width), sums.at((0, column), 2)
-            following = panels.pointer + select(span.backwards, -1, 1) * dynamic(group * hidden)
+            ahead = select(span.backwards, column - group, column + group)
+            is_inside = (ahead >= start) & (ahead + group <= end)  # prefetching an unmapped page is slow
+            following = weights.at(0, select(is_inside, ahead, column) // width).pointer
             shape = (rows, hidden, minimum(end - column, group))
             sweep(tile, shape, left, panels, Sums(place, True), stored_in(place), following if tile.rows > 1 else None)

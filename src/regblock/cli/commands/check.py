@@ -1,10 +1,19 @@
 """`regblock check`."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+
 import click
 
-from regblock.cli.console import json_option, print_json
+from regblock.cli.arrays import dimension_option, feed_for, input_option
+from regblock.cli.console import json_option, precision_option, print_json, printable
 from regblock.diagnosis.accelerator import check_accelerator
 from regblock.diagnosis.kernels import check_kernels
+from regblock.errors import InputError
+from regblock.feeds import checked_feed
+from regblock.opening import open_model
+from regblock.options import SessionOptions
 from regblock.runtime import nnpa
 from regblock.runtime.device import choose_device, place_of, requested_target, usable_targets
 from regblock.targets.registry import listing
@@ -35,10 +44,67 @@ def _check_machine(target: str, as_json: bool) -> bool:
     return not failures
 
 
+def _check_model(
+    model: str,
+    inputs: Sequence[str],
+    dimensions: Sequence[str],
+    options: SessionOptions,
+    tolerance: float,
+    as_json: bool,
+) -> bool:
+    from regblock.inspection.differences import compare
+
+    source, device = open_model(model, options)
+    feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
+    result = compare(source, device, feed, tolerance)
+    first = result.first_difference
+    if as_json:
+        print_json({"passed": first is None, "target": device.target, "sample_inputs": not inputs, **asdict(result)})
+        return first is None
+    lines = [f"Ran on {device.target}{', with sample inputs' * (not inputs)}."]
+    if result.random_outputs:
+        lines.append(f"Left out, because they are random: {', '.join(result.random_outputs)}.")
+    if first is None:
+        agree = "The output agrees" if result.outputs == 1 else f"All {result.outputs} outputs agree"
+        lines.append(f"{agree} with ONNX's reference evaluator. The largest error is {result.largest_error:.1e}.")
+    else:
+        node = f"node {first.node!r} ({first.operator})" if first.node else f"a {first.operator} node"
+        lines.append(f"The first tensor that differs is {first.tensor!r}, from {node}: {first.problem}.")
+        if first.error is not None:
+            lines.append(f"That is {first.error:.1e} of its largest magnitude, and the tolerance is {tolerance:g}.")
+        if result.only_when_fused:
+            lines.append("With every tensor stored, none differs, so a fusion is the cause.")
+    click.echo("\n".join(map(printable, lines)))
+    return first is None
+
+
 @click.command("check")
+@click.argument("model", required=False)
+@input_option
+@dimension_option
 @click.option("--target", default="native", help="Only this target. One of another architecture runs under QEMU.")
+@precision_option
+@click.option("--tolerance", type=float, default=1e-4, show_default=True, help="Of a tensor's largest magnitude.")
 @json_option
-def command(target: str, as_json: bool) -> None:
-    """Test every kernel that this CPU can run against float64. Status 1 if any is wrong."""
-    if not _check_machine(target, as_json):
+def command(
+    model: str | None,
+    inputs: Sequence[str],
+    dimensions: Sequence[str],
+    target: str,
+    precision: str | None,
+    tolerance: float,
+    as_json: bool,
+) -> None:
+    """Test every kernel that this CPU can run against float64, or find the first tensor of MODEL that differs from
+    ONNX's reference evaluator. Status 1 if anything is wrong."""
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"--tolerance must be a number from 0 up, not {tolerance}")
+    if model is not None:
+        options = SessionOptions(target=target, precision=precision)
+        passed = _check_model(model, inputs, dimensions, options, tolerance, as_json)
+    elif inputs or dimensions or precision:
+        raise InputError("--input, --dim and --precision need a MODEL")
+    else:
+        passed = _check_machine(target, as_json)
+    if not passed:
         raise SystemExit(FAULT)

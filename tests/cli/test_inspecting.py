@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+
+from regblock.inspection.differences import compare
+from regblock.kernels import elementwise
+from regblock.runtime.device import choose_device
+from regblock.source import Source
+from regblock.targets.records import default_record
+from tests.support.commands import regblock_command
+from tests.support.graphs import noise
+from tests.support.models import model
+
+LAYER = """(float[n,64] x, bool flag) => (float[n,48] y, float[n,48] z) {
+    shifted = Neg(x)
+    [dense] product = MatMul(shifted, w)
+    y = Relu(product)
+    z = If (flag) <then_branch = first () => (float[] a) { a = Tanh(y) },
+                   else_branch = second () => (float[] b) { b = Neg(y) }>
+}"""
+
+
+def saved(folder, text, **weights):
+    (path := folder / "model.onnx").write_bytes(model(text, **weights))
+    return path
+
+
+def test_explain_shows_tiles_layouts_fusions_and_guards(tmp_path):
+    path = saved(tmp_path, LAYER, w=noise(64, 48))
+    report = json.loads(regblock_command("explain", path, "--target", "scalar", "--json").stdout)
+    tile = default_record("scalar")
+    (product,) = (step for step in report["steps"] if step.get("kernel") == "gemm")
+    assert product["fused"] == ["maximum"] and product["tiles"][0] == f"{tile.rows}x{tile.vectors} float32"
+    assert "panel" in [each["layout"] for each in product["operands"]] and "node 'dense' (MatMul)" in product["origins"]
+    assert [step["depth"] for step in report["steps"] if step.get("fused") == ["tanh"]] == [1]
+    assert [step["kernel"] for step in report["weight_preparation"]] == ["pack_matrices"]
+    assert "axis 1 has extent x.shape[1], but must have 64" in [guard["message"] for guard in report["guards"]]
+
+
+def test_explain_gives_reasons_and_specialises_on_inputs(tmp_path):
+    text = """(float[n,8] x, int64[1] axes) => (float[] y, float[] z) {
+        product = MatMul(x, w) [left] y = Exp(product) right = Tanh(product) z = Unsqueeze(right, axes) }"""
+    shown = regblock_command("explain", saved(tmp_path, text, w=noise(8, 8))).stdout
+    assert "epilogue: the result has several readers  node 'left' (Exp)" in shown and "value of axes" in shown
+
+
+def test_check_passes_and_finds_the_product_that_lower_precision_changes(tmp_path):
+    path = saved(tmp_path, LAYER, w=noise(64, 48))
+    assert "2 outputs agree" in regblock_command("check", path).stdout
+    report = json.loads(regblock_command("check", path, "--precision", "bf16", "--json", status=1).stdout)
+    first = report["first_difference"]
+    assert (first["tensor"], first["node"], first["operator"]) == ("product", "dense", "MatMul")
+    assert not report["passed"] and 1e-4 < first["error"] < 1e-1
+
+
+@pytest.mark.parametrize("fault", [lambda x: x + 1.0, lambda x: x * np.nan], ids=["number", "nan"])
+def test_check_finds_a_planted_fault(monkeypatch, fault, request):
+    """The model's constant keeps each faulty library apart in the cache."""
+    monkeypatch.setitem(elementwise.FUNCTIONS, "erf", fault)
+    text = """(float[n] x) => (float[n] y, float[n] drawn) {
+        a = Mul(x, mark) b = Erf(a) y = Neg(b) drawn = RandomUniformLike(x) }"""
+    source = Source(model(text, mark=np.float32(len(request.node.name) + 0.123)))
+    result = compare(source, choose_device(), {"x": noise(9)}, 1e-4)
+    assert result.first_difference.tensor == "b" and result.random_outputs == ["drawn"]
+
+
+def test_check_says_when_the_reference_cannot_run(tmp_path):
+    path = saved(tmp_path, "(float[2] x) => (float[2] y) { y = com.microsoft.QuickGelu(x) }")
+    assert "reference evaluator can't run" in regblock_command("check", path, status=2).stderr
