@@ -19,7 +19,8 @@ static RegblockTensor ones(const RegblockArgument *argument, char *shape) {
   int64_t count = 1;
   for (int64_t axis = 0; axis < argument->rank; ++axis, shape += *shape == 'x') {
     if (*shape < '0' || *shape > '9') fail("a shape has too few axes");
-    if (__builtin_mul_overflow(count, tensor.shape[axis] = strtol(shape, &shape, 10), &count)) fail("a shape is too large");
+    if (__builtin_mul_overflow(count, tensor.shape[axis] = strtol(shape, &shape, 10), &count))
+      fail("a shape is too large");
   }
   if (!(tensor.data = calloc(count + 1, argument->item_size))) fail("out of memory");
   for (int64_t index = 0; index < count; ++index) {

@@ -3,7 +3,8 @@
 
 int snprintf(char *, __SIZE_TYPE__, const char *, ...);
 
-#define APPEND(field, ...) snprintf(field + __builtin_strlen(field), sizeof field - __builtin_strlen(field), __VA_ARGS__)
+#define APPEND(field, ...) \
+  snprintf(field + __builtin_strlen(field), sizeof field - __builtin_strlen(field), __VA_ARGS__)
 #define HAS(word, bit) ((uint64_t)(word) >> (bit) & 1)
 
 enum { AT_PLATFORM = 15, AT_HWCAP = 16, AT_HWCAP2 = 26, PR_SVE_GET_VL = 51, PR_RISCV_V_GET_CONTROL = 70 };
@@ -116,7 +117,8 @@ static void ppc64le(const RegblockSystem *system, RegblockCpu *cpu) {
 
 static void s390x(const RegblockSystem *system, RegblockCpu *cpu) {
   uint64_t capabilities = system->auxiliary(AT_HWCAP);
-  if (HAS(capabilities, 11)) add(cpu, capabilities, FLAGS({"vx", 11}, {"vxd", 12}, {"vxe", 13}, {"vxe2", 15}, {"nnpa", 20}));
+  if (HAS(capabilities, 11))
+    add(cpu, capabilities, FLAGS({"vx", 11}, {"vxd", 12}, {"vxe", 13}, {"vxe2", 15}, {"nnpa", 20}));
   name_platform(system, cpu);
 }
 
@@ -159,7 +161,8 @@ static void x86_64(const RegblockSystem *system, RegblockCpu *cpu) {
     APPEND(cpu->notes, "the CPU has AVX, but the kernel doesn't save its registers\n");
   }
   if (HAS(extended[B], HAS_AVX512) && (state & ZMM_STATE) == ZMM_STATE) {
-    add(cpu, extended[B], FLAGS({"avx512f", HAS_AVX512}, {"avx512dq", 17}, {"avx512cd", 28}, {"avx512bw", 30}, {"avx512vl", 31}));
+    add(cpu, extended[B],
+        FLAGS({"avx512f", HAS_AVX512}, {"avx512dq", 17}, {"avx512cd", 28}, {"avx512bw", 30}, {"avx512vl", 31}));
     add(cpu, extended[C], FLAGS({"avx512vbmi", 1}, {"avx512_vnni", 11}));
     add(cpu, extended[D], FLAGS({"avx512_fp16", 23}));
     add(cpu, later[A], FLAGS({"avx512_bf16", 5}));

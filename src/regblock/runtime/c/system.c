@@ -45,5 +45,6 @@ static uint64_t main_identity(void) { return __builtin_arm_rsr64("midr_el1"); }
 #endif
 
 void regblock_detect_cpu(RegblockCpu *cpu) {
-  regblock_apply_cpu_rules(&(RegblockSystem){SPECIFIC, .auxiliary = getauxval, .prctl = control, .affinity = affinity}, cpu);
+  regblock_apply_cpu_rules(&(RegblockSystem){SPECIFIC, .auxiliary = getauxval, .prctl = control, .affinity = affinity},
+                           cpu);
 }

@@ -50,7 +50,8 @@ static uint32_t checksum(const uint8_t *data, int64_t bytes) {
   for (; bytes >= 8; bytes -= 8, data += 8) {
     uint32_t next = 0;
 #pragma unroll
-    for (int index = 7; index >= 0; --index) next ^= tables[7 - index][(uint8_t)(data[index] ^ (uint64_t)sum >> 8 * index)];
+    for (int index = 7; index >= 0; --index)
+      next ^= tables[7 - index][(uint8_t)(data[index] ^ (uint64_t)sum >> 8 * index)];
     sum = next;
   }
   while (bytes--) sum = sum >> 8 ^ tables[0][(uint8_t)(sum ^ *data++)];
@@ -60,7 +61,8 @@ static uint32_t checksum(const uint8_t *data, int64_t bytes) {
 int regblock_map_intact(const char *folder, const RegblockFile *file, RegblockMapping *mapping, RegblockError *error) {
   char path[REGBLOCK_LONGEST_PATH];
   if (regblock_join(path, folder, file->name, error) || regblock_map(path, mapping, error)) return -1;
-  if (mapping->bytes == file->bytes && checksum((const uint8_t *)mapping->data, mapping->bytes) == file->checksum) return 0;
+  if (mapping->bytes == file->bytes && checksum((const uint8_t *)mapping->data, mapping->bytes) == file->checksum)
+    return 0;
   regblock_unmap(mapping);
   return regblock_report(error, "%s is damaged, or is from another build; copy or build the folder again", path);
 }

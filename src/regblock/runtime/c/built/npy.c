@@ -19,7 +19,8 @@ typedef struct {
 
 static void swap_bytes(char *data, int64_t bytes, int64_t size) {
   for (char *item = data; item < data + bytes; item += size)
-    for (char *low = item, *high = item + size - 1, kept; low < high; ++low, --high) kept = *low, *low = *high, *high = kept;
+    for (char *low = item, *high = item + size - 1, kept; low < high; ++low, --high)
+      kept = *low, *low = *high, *high = kept;
 }
 
 // What follows a key of the header's dictionary, after any opening quote. It is empty if there is no such key.
@@ -50,35 +51,44 @@ static _Bool parse_header(const RegblockMapping *file, Header *header, int64_t s
 static void copy_column_major(char *to, const char *from, int64_t bytes, const Header *header, const int64_t *shape) {
   for (int64_t size = header->item_size, element = 0; element < bytes / size; ++element) {
     int64_t place = 0;
-    for (int64_t axis = 0, rest = element; axis < header->rank; rest /= shape[axis++]) place = place * shape[axis] + rest % shape[axis];
+    for (int64_t axis = 0, rest = element; axis < header->rank; rest /= shape[axis++])
+      place = place * shape[axis] + rest % shape[axis];
     memcpy(to + place * size, from + element * size, size);
   }
 }
 
-static int read_mapped(const char *path, const RegblockMapping *file, const RegblockArgument *argument, RegblockTensor *tensor,
-                       RegblockError *error) {
+static int read_mapped(const char *path, const RegblockMapping *file, const RegblockArgument *argument,
+                       RegblockTensor *tensor, RegblockError *error) {
   Header header;
-  if (!parse_header(file, &header, tensor->shape)) return regblock_report(error, "%s is damaged, or is not a .npy file of numbers", path);
+  if (!parse_header(file, &header, tensor->shape))
+    return regblock_report(error, "%s is damaged, or is not a .npy file of numbers", path);
   // The first letter of a type's name is its kind.
   if (header.kind != *argument->type || header.item_size != argument->item_size) {
     const char *kind = header.kind == 'f' ? "float" : header.kind == 'i' ? "int" : header.kind == 'u' ? "uint" : 0;
     char held[32];
-    snprintf(held, sizeof held, kind ? "%s%ld" : "%s", kind ?: header.kind == 'b' ? "bool" : "another type", 8 * header.item_size);
+    snprintf(held, sizeof held, kind ? "%s%ld" : "%s",
+             kind
+                 ?: header.kind == 'b' ? "bool"
+                                       : "another type",
+             8 * header.item_size);
     return regblock_report(error, "%s holds %s, but the model takes %s; convert it with .astype('%s')", path, held,
                            argument->type, argument->type);
   }
   if (header.rank != argument->rank)
     return regblock_report(error, "%s has %ld axes, but the model takes %ld", path, header.rank, argument->rank);
   int64_t bytes = regblock_tensor_bytes(argument, tensor);
-  if (bytes < 0 || bytes > file->bytes - header.length) return regblock_report(error, "%s is damaged: it is cut short", path);
+  if (bytes < 0 || bytes > file->bytes - header.length)
+    return regblock_report(error, "%s is damaged: it is cut short", path);
   if (!(tensor->data = malloc(bytes ?: 1))) return regblock_report(error, "there is no memory for %s", path);
-  if (header.is_column_major) copy_column_major(tensor->data, file->data + header.length, bytes, &header, tensor->shape);
+  if (header.is_column_major)
+    copy_column_major(tensor->data, file->data + header.length, bytes, &header, tensor->shape);
   else memcpy(tensor->data, file->data + header.length, bytes);
   if (header.order == (IS_BIG_ENDIAN ? '<' : '>')) swap_bytes(tensor->data, bytes, header.item_size);
   return 0;
 }
 
-int regblock_read_npy(const char *path, const RegblockArgument *argument, RegblockTensor *tensor, RegblockError *error) {
+int regblock_read_npy(const char *path, const RegblockArgument *argument, RegblockTensor *tensor,
+                      RegblockError *error) {
   RegblockMapping file;
   if (regblock_map(path, &file, error)) return -1;
   int status = read_mapped(path, &file, argument, tensor, error);
@@ -93,11 +103,13 @@ static _Bool write_all(int file, const char *data, int64_t bytes) {
 }
 
 // An older file is replaced only once the new one is whole.
-int regblock_write_npy(const char *path, const RegblockArgument *argument, RegblockTensor *tensor, RegblockError *error) {
+int regblock_write_npy(const char *path, const RegblockArgument *argument, RegblockTensor *tensor,
+                       RegblockError *error) {
   char header[LONGEST_HEADER], temporary[REGBLOCK_LONGEST_PATH + 32];
   int length = snprintf(header, sizeof header, MAGIC "\1...{'descr': '%c%c%ld', 'fortran_order': False, 'shape': (",
                         argument->item_size > 1 ? '<' : '|', *argument->type, argument->item_size);
-  for (int64_t axis = 0; axis < argument->rank; ++axis) length += snprintf(header + length, 32, "%ld,", tensor->shape[axis]);
+  for (int64_t axis = 0; axis < argument->rank; ++axis)
+    length += snprintf(header + length, 32, "%ld,", tensor->shape[axis]);
   length += snprintf(header + length, 96, ")}%*s\n", -(length + 3) & 63, "");
   header[7] = 0, header[8] = length - 10, header[9] = (length - 10) >> 8;
   int64_t bytes = regblock_tensor_bytes(argument, tensor);
@@ -105,7 +117,8 @@ int regblock_write_npy(const char *path, const RegblockArgument *argument, Regbl
 
   snprintf(temporary, sizeof temporary, "%s.%d.partial", path, getpid());
   int file = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file >= 0 && write_all(file, header, length) && write_all(file, tensor->data, bytes) && !close(file) && !rename(temporary, path))
+  if (file >= 0 && write_all(file, header, length) && write_all(file, tensor->data, bytes) && !close(file) &&
+      !rename(temporary, path))
     return 0;
   regblock_report(error, "can't write %s: %s", path, strerror(errno));
   if (file >= 0) unlink(temporary);

@@ -51,7 +51,8 @@ const char *regblock_model_target(const RegblockModel *model);
 
 // Takes one tensor for each input, and fills in one for each output. Gives 0, or else -1 and no outputs.
 // Inputs are only read. Many threads may run one model at once.
-int regblock_model_run(RegblockModel *model, const RegblockTensor *inputs, RegblockTensor *outputs, RegblockError *error);
+int regblock_model_run(RegblockModel *model, const RegblockTensor *inputs, RegblockTensor *outputs,
+                       RegblockError *error);
 
 // Frees an output's data, which may outlive the model.
 void regblock_model_free(void *data);
