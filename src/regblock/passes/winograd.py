@@ -20,11 +20,12 @@ from regblock.toom_cook import POINT_COUNTS, Filtering
 
 # Costs, in multiply-adds: of one element in one pass of a transform, of one staged element of a direct convolution,
 # and of fetching one weight from memory.
-_TRANSFORM_COST, _STAGING_COST, _FETCH_COST = 24, 10, 8
+_TRANSFORM_COST, _STAGING_COST, _FETCH_COST = 7, 4, 8
 _REQUIRED_GAIN = 1.15
-_SPARSE_SHARE = 0.45  # of a direct convolution's time that is left when it skips the zeros of a ReLU
+_SPARSE_SHARE = 0.6  # of a direct convolution's time that is left when it skips the zeros of a ReLU
 # Rounding errors multiply across axes. With at most this many points, they stay near 1e-5 of the largest output.
 _MOST_POINTS = 36
+_MOST_GROWTH = 4  # of the weights in memory
 # What symbolic extents are taken to be: an image's side, and the fewest pixels that any layer has.
 _TYPICAL_SIDE, _FEWEST_PIXELS = 256, 64
 
@@ -78,11 +79,14 @@ def choose(
         transforms = tiles * (depth + filters) * max(passes, 1.5) * _TRANSFORM_COST
         return math.prod(each.points for each in filterings) * (product_cost(tiles, depth) + transforms)
 
-    if window.rank > 3 or max(window.strides) > 2:
+    def is_allowed(filterings: Sequence[Filtering]) -> bool:
+        points = math.prod(each.points for each in filterings)
+        parts = math.prod(each.segments for each in filterings) * math.prod(window.strides)
+        return 1 < points <= _MOST_POINTS and points * parts <= _MOST_GROWTH * math.prod(kernel)
+
+    if window.rank > 3 or max(window.strides) > 2 or window.taps == 1:
         return None
-    choices = itertools.product(*map(_candidates, kernel, window.strides))
-    accurate = [choice for choice in choices if 1 < math.prod(each.points for each in choice) <= _MOST_POINTS]
-    best = min(accurate, key=cost, default=None)
+    best = min(filter(is_allowed, itertools.product(*map(_candidates, kernel, window.strides))), key=cost, default=None)
     pixels, depth = images * math.prod(sides), math.prod(kernel) * channels
     direct = direct_share * product_cost(pixels, depth) + pixels * depth * _STAGING_COST
     return best if best and cost(best) * _REQUIRED_GAIN < direct else None
