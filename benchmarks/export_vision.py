@@ -80,6 +80,27 @@ def _pretrained(kind: type, name: str, *outputs: str) -> nn.Module:
     return Outputs(kind.from_pretrained(name), *outputs)
 
 
+def _detector() -> nn.Module:
+    """The checkpoint's backbone is timm's ResNet-50. Its weights are renamed for the one that transformers has."""
+    name = "facebook/detr-resnet-50"
+    config = transformers.DetrConfig.from_pretrained(name)
+    config.backbone_config = transformers.ResNetConfig(out_features=["stage4"])
+    block, renamed = r"layer{}\.(\d+)\.", r"encoder.stages.{}.layers.\1."
+    parts = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
+    for i in range(3):
+        parts |= {f"conv{i + 1}": f"layer.{i}.convolution", f"bn{i + 1}": f"layer.{i}.normalization"}
+    names = {block.format(i + 1) + old: renamed.format(i) + new for i in range(4) for old, new in parts.items()}
+    names |= {
+        "model.conv1": "model.embedder.embedder.convolution",
+        "model.bn1": "model.embedder.embedder.normalization",
+    }
+    model, report = transformers.DetrForObjectDetection.from_pretrained(
+        name, config=config, key_mapping=names, output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+    return Outputs(model, "logits", "pred_boxes")
+
+
 def _vocoder() -> nn.Module:
     config = transformers.SpeechT5HifiGanConfig(upsample_initial_channel=256, normalize_before=False)
     return _seasoned(transformers.SpeechT5HifiGan(config), 4, 80)
@@ -94,10 +115,13 @@ class Recipe:
     is_traced: bool = False
 
 
+_EFFICIENTNET_B0 = transformers.EfficientNetConfig(
+    width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, drop_connect_rate=0.0
+)
 _IMAGES = {"b1": (1, 3, 224, 224), "b2small": (2, 3, 96, 160)}
 RECIPES = {
     "detr": Recipe(
-        lambda: _pretrained(transformers.DetrForObjectDetection, "facebook/detr-resnet-50", "logits", "pred_boxes"),
+        _detector,
         {"b1": (1, 3, 256, 320), "b2small": (2, 3, 130, 97)},
         is_traced=True,
     ),
@@ -115,6 +139,7 @@ RECIPES = {
     "convnext": Recipe(
         lambda: _classifier(transformers.ConvNextConfig(depths=[2, 2, 4, 2], layer_scale_init_value=0.5)), _IMAGES, True
     ),
+    "efficientnet": Recipe(lambda: _classifier(_EFFICIENTNET_B0), _IMAGES, True),
     "unet": Recipe(lambda: _seasoned(UNet(), 3, 32, 32), {"b1": (1, 3, 160, 160), "b2small": (2, 3, 40, 72)}, True),
     "hifigan": Recipe(_vocoder, {"b1": (1, 40, 80), "b2small": (2, 9, 80)}, True),
 }

@@ -49,9 +49,9 @@ class Machine(ABC):
     def lanes(self, widest: DType) -> Lanes:
         """Lanes for a streaming loop whose data is no wider than `widest`. Vectors of any type can use them."""
 
+    @abstractmethod
     def short_lanes(self, widest: DType) -> Lanes:
         """As `lanes`, but so few that a loop can keep fourteen vectors in registers."""
-        return self.row_tile(DType.float64 if widest.bits > 32 else DType.float32).instruction.lanes
 
     @abstractmethod
     def transposing_lanes(self) -> Lanes | None:

@@ -54,6 +54,9 @@ class Target(Machine):
         # Never more lanes than for 32 bits, so that int64 indices need at most twice the registers of the data.
         return self.vector(widest if widest.bits > 32 else DType.float32, self.record.stream_group)
 
+    def short_lanes(self, widest: DType) -> Lanes:
+        return self.vector(widest if widest.bits > 32 else DType.float32, min(self.record.tile_group, 2))
+
     def transposing_lanes(self) -> Lanes | None:
         return None
 
