@@ -17,6 +17,7 @@ from regblock.lang import (
     Literal,
     Pointer,
     Running,
+    Span,
     Value,
     Variable,
     ceiling_divide,
@@ -25,6 +26,7 @@ from regblock.lang import (
     kernel,
     loop,
     machine,
+    maximum,
     minimum,
     multiply_add,
     otherwise,
@@ -35,7 +37,6 @@ from regblock.lang import (
     tally,
     when,
 )
-from regblock.lang.ir import Span
 from regblock.trees import Static
 
 _LIVE_VECTORS = 14
@@ -151,13 +152,18 @@ def _accumulate(
                     else:
                         total.set(elementwise.apply(block.function, dtype, [total.get(), value]))
 
+    def reached(end: Index) -> tuple[Index, Index]:
+        """The taps below `end` that meet a column, in whole steps. A window may be far wider than the image."""
+        skipped = maximum(low - (block.outputs - 1) * block.stride, 0) // (block.dilation * block.taps)
+        return skipped * block.taps, minimum(end, high // block.dilation + 1)
+
     def sweep(edge: bool) -> None:
         with strips(channels, lanes) as channel:
             start = splat(Literal(Running.identity(block.function, dtype), dtype), Span(lanes))
             totals = [Variable(start) for _ in range(block.outputs)]
             with positions(outer_taps, 0, size_of(outer_taps)) as outer:
                 whole_steps = last_taps // block.taps * block.taps
-                with loop(0, whole_steps, block.taps) as tap:
+                with loop(*(reached(whole_steps) if edge else (0, whole_steps)), block.taps) as tap:
                     include(totals, (*outer, tap), channel, block.taps, edge)
                 if isinstance(last_taps, int) and last_taps % block.taps:
                     include(totals, (*outer, whole_steps), channel, last_taps % block.taps, edge)
