@@ -10,7 +10,6 @@ from collections.abc import Callable, Container, Mapping
 
 from regblock import decisions
 from regblock.discovery import import_all
-from regblock.dtypes import DType
 from regblock.graph.control import Result
 from regblock.graph.core import Builder, Graph, Tensor, constraints, in_order, make
 from regblock.graph.layout import Convert
@@ -124,7 +123,7 @@ class _Placer:
         try:
             return self.translator.translate(tensor, inputs)
         except Refusal as refusal:
-            if tensor.dtype.is_float or any(each.dtype is DType.float32 for each in tensor.inputs):
+            if any(each.dtype.is_float for each in tensor.inputs):
                 decisions.declined("offload", tensor.origin, str(refusal))
             return tensor
 

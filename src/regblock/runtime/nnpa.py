@@ -17,7 +17,7 @@ from regblock.targets import tuning
 from regblock.targets.registry import listing, parse_target
 from regblock.toolchain import clang, linker
 from regblock.toolchain.architectures import Architecture
-from regblock.zdnn import FAINTEST, LAYOUTS, OPERATORS, TELUM, TELUM_II, TYPES, Accelerator
+from regblock.zdnn import FAINTEST, LAYOUTS, OPERATORS, TELUM, TELUM_II, TYPES, Accelerator, Costs
 
 
 def support_objects(architecture: Architecture) -> list[Path]:
@@ -39,7 +39,10 @@ def _version(number: int) -> str | None:
 
 @dataclass(frozen=True)
 class Facility:
-    """The library's answers, in the order of c/zdnn.c. Operators, types and layouts are sets of bits."""
+    """The library's answers, in the order of c/zdnn.c. Operators, types and layouts are sets of bits.
+
+    `problem` says why NNPA can't be used.
+    """
 
     has_library: int
     version: int
@@ -50,17 +53,7 @@ class Facility:
     layouts: int
     limits: tuple[int, ...]
     largest_bytes: int
-
-    @property
-    def problem(self) -> str | None:
-        """Why it can't be used."""
-        if not self.has_library:
-            return "IBM's library libzdnn.so.0 can't be loaded"
-        if self.version >> 16 != 1:
-            return f"libzdnn.so.0 is not a release 1 of zDNN (it reports {_version(self.version) or 'no version'})"
-        if not self.is_installed:
-            return "zDNN reports that the NNPA facility is not installed"
-        return None if self.operators else "zDNN reports no usable NNPA function"
+    problem: str | None
 
     @property
     def accelerator(self) -> Accelerator:
@@ -86,10 +79,12 @@ class Facility:
 def ask(device: Device, library: Path | None = None, run_time: Path | None = None) -> Facility:
     """In the process where the device's programs run. A built folder gives its own `library` and `run_time`."""
     library = library or linker.link(support_objects(device.architecture), device.architecture)
-    entry = EntryPoint(library, "regblock_zdnn_facts", [], [Port("", DType.int64, 1)], [], run_time=run_time)
-    *facts, d4, d3, d2, d1, largest = device.load(entry, [], 1).run()[0].tolist()
-    has_library, version, is_installed, runnable, operators, types, layouts = facts
-    return Facility(has_library, version, is_installed, runnable, operators, types, layouts, (d4, d3, d2, d1), largest)
+    ports = [Port("", DType.int64, 1), Port("", DType.uint8, 1)]
+    entry = EntryPoint(library, "regblock_zdnn_facts", [], ports, [], run_time=run_time)
+    numbers, text = device.load(entry, [], 1).run()
+    has_library, version, is_installed, runnable, operators, types, layouts, *limits, largest = numbers.tolist()
+    sets, problem = (operators, types, layouts), text.tobytes().decode() or None
+    return Facility(has_library, version, is_installed, runnable, *sets, tuple(limits), largest, problem)
 
 
 def is_accelerated(device: Device) -> bool:
@@ -119,10 +114,9 @@ def with_accelerator(device: Device, precision: str | None = None, *, is_native:
         return device
     settings, facility = replace(device.settings, precision=precision_of(precision)), ask(device)
     if facility.problem is None:
-        cpu, accelerator = place_of(choice)[2], facility.accelerator
-        costs = tuning.costs_of(tuning.default_file(), tuning.model_name(cpu.core, cpu.vector_bits))
-        settings = replace(settings, accelerator=replace(accelerator, costs=costs or accelerator.costs))
-        return replace(device, target=str(choice), settings=settings)
+        cpu = place_of(choice)[2]
+        device = replace(device, target=str(choice), settings=replace(settings, accelerator=facility.accelerator))
+        return with_costs(device, tuning.costs_of(tuning.default_file(), tuning.model_name(cpu.core, cpu.vector_bits)))
     if not (is_native and precision == "int8"):  # which the vector unit has too
         warn_unused(facility.problem)
     return replace(device, target=str(choice.unaccelerated), settings=settings)
@@ -135,6 +129,15 @@ def for_build(device: Device, precision: str | None) -> Device:
     accelerator = TELUM_II if device.cpu == "z17" else TELUM
     return replace(
         device, settings=replace(device.settings, precision=precision_of(precision), accelerator=accelerator)
+    )
+
+
+def with_costs(device: Device, costs: Costs | None) -> Device:
+    """With measured costs in place of the published ones, if there are any."""
+    if costs is None or device.settings.accelerator is None:
+        return device
+    return replace(
+        device, settings=replace(device.settings, accelerator=replace(device.settings.accelerator, costs=costs))
     )
 
 

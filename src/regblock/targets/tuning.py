@@ -114,6 +114,15 @@ def costs_of(path: Path, model: str) -> Costs | None:
     return Costs(**figures)
 
 
+def costs_for_build(path: Path, cpu: str | None) -> Costs | None:
+    """Those of the CPU named, or else of the only one in the file that has any."""
+    models = [model for model, targets in read_file(path)["cpus"].items() if "nnpa" in targets]
+    named = [model for model in models if cpu in (None, "generic", record_for_core("nnpa", model.split()[0]).name)]
+    if len(named) > 1:
+        raise InputError(f"{path} has costs of NNPA for {' and '.join(named)}; keep one entry, or choose with --cpu")
+    return costs_of(path, named[0]) if named else None
+
+
 def tuning_for_build(path: Path, target: str, cpu: str | None) -> Tuning | None:
     """For a CPU that is not at hand. If the file has several for the target, `cpu` names the record of one."""
     if not path.is_file():

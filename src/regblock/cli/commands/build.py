@@ -9,8 +9,9 @@ from regblock.building.devices import devices_for
 from regblock.building.folder import build_folder
 from regblock.cli.console import json_option, precision_option, print_json, printable
 from regblock.errors import InputError
+from regblock.runtime import nnpa
 from regblock.source import Source
-from regblock.targets.tuning import tuning_for_build
+from regblock.targets.tuning import costs_for_build, tuning_for_build
 
 
 @click.command("build")
@@ -35,7 +36,10 @@ def command(
         devices = [
             replace(each, tuning=tuning_for_build(tuning.expanduser(), each.target, each.cpu)) for each in devices
         ]
-        if not any(each.tuning for each in devices):
+        accelerated = next(filter(nnpa.is_accelerated, devices), None)
+        costs = accelerated and costs_for_build(tuning.expanduser(), accelerated.cpu)
+        devices = [nnpa.with_costs(each, costs) for each in devices]
+        if not costs and not any(each.tuning for each in devices):
             raise InputError(f"{tuning} has no entry for {' or '.join(each.target for each in devices)}")
     manifest = build_folder(Source(model), devices, output.expanduser())
     if as_json:

@@ -4,6 +4,7 @@
 // first and nothing is tried. runtime/nnpa.py defines OPERATORS and FAINTEST.
 #include <dlfcn.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernel.h"
 
@@ -88,16 +89,28 @@ __attribute__((constructor)) static void find_library(void) {
   }
 }
 
-// An entry point that returns `facts`.
+// Why NNPA can't be used, or nothing.
+REGBLOCK_EXPORT const char *regblock_zdnn_problem(void) {
+  return !facts.has_library         ? "IBM's library libzdnn.so.0 can't be loaded"
+         : facts.version >> 16 != 1 ? "libzdnn.so.0 is not a release 1 of zDNN"
+         : !facts.is_installed      ? "zDNN reports that the NNPA facility is not installed"
+         : !facts.operators         ? "zDNN reports no usable NNPA function"
+                                    : "";
+}
+
+// An entry point that returns `facts`, and the problem.
 REGBLOCK_EXPORT const struct {
   RegblockSignature counts;
-  RegblockPort port;
-} regblock_zdnn_facts_signature = {{.outputs = 1, .extents = 1}, {.item_size = 8, .rank = 1}};
+  RegblockPort ports[2];
+} regblock_zdnn_facts_signature = {{.outputs = 2, .extents = 2}, {{.item_size = 8, .rank = 1}, {.item_size = 1, .rank = 1}}};
+
+static void give(RegblockRequest *request, int64_t index, const void *data, int64_t count, int64_t size) {
+  regblock_allocate_output(request, index, count, size), regblock_set_extent(request, index, count);
+  if (!regblock_has_failed(request)) memcpy(regblock_output(request, index), data, count * size);
+}
 
 REGBLOCK_EXPORT void regblock_zdnn_facts(RegblockRequest *request) {
-  regblock_allocate_output(request, 0, 1, sizeof facts);
-  regblock_set_extent(request, 0, sizeof facts / 8);
-  if (!regblock_has_failed(request)) __builtin_memcpy(regblock_output(request, 0), &facts, sizeof facts);
+  give(request, 0, &facts, sizeof facts / 8, 8), give(request, 1, regblock_zdnn_problem(), strlen(regblock_zdnn_problem()), 1);
 }
 
 _Bool regblock_zdnn_is_well(RegblockRequest *request) { return !request->accelerator.status; }

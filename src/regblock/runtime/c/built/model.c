@@ -86,16 +86,21 @@ static void unload(Loaded *loaded, const RegblockBuiltEntry *entry) {
 }
 
 // With the weights that come straight from the file.
-static int load_entry(const RegblockModel *model, const RegblockBuiltEntry *entry, Loaded *loaded, RegblockError *error) {
+static int find_weights(const RegblockModel *model, const RegblockBuiltEntry *entry, Loaded *loaded, RegblockError *error) {
   if (!(loaded->weights = calloc(entry->signature->weights + 1, sizeof(void *)))) return out_of_memory(error);
   for (int64_t index = 0; index < entry->signature->weights; ++index)
     if (entry->weights[index] != REGBLOCK_PREPARED) loaded->weights[index] = (char *)model->file.data + entry->weights[index];
+  return 0;
+}
+
+// Opening may read the weights, to transform them for an accelerator, so all must be there.
+static int open_entry(const RegblockBuiltEntry *entry, Loaded *loaded, RegblockError *error) {
   return (loaded->program = regblock_program_open(entry->function, entry->signature, loaded->weights)) ? 0 : out_of_memory(error);
 }
 
 static int prepare_weights(const RegblockModel *model, const RegblockBuiltVariant *variant, void **weights, RegblockError *error) {
   Loaded prepare = {};
-  int status = load_entry(model, &variant->prepare, &prepare, error);
+  int status = find_weights(model, &variant->prepare, &prepare, error) ?: open_entry(&variant->prepare, &prepare, error);
   RegblockRequest *request = status ? 0 : regblock_request_begin(prepare.program, model->threads);
   if (request) {
     regblock_request_run(prepare.program, request);
@@ -114,8 +119,9 @@ static int load_variant(RegblockModel *model, int which, RegblockError *error) {
   const RegblockBuiltVariant *variant = &model->target->variants[which];
   Loaded *loaded = &model->variants[which];
   pthread_mutex_lock(&model->loading);
-  _Bool has_failed = !loaded->program && (load_entry(model, &variant->run, loaded, error) ||
-                                          (variant->prepare.function && prepare_weights(model, variant, loaded->weights, error)));
+  _Bool has_failed = !loaded->program && (find_weights(model, &variant->run, loaded, error) ||
+                                          (variant->prepare.function && prepare_weights(model, variant, loaded->weights, error)) ||
+                                          open_entry(&variant->run, loaded, error));
   if (has_failed) unload(loaded, &variant->run);
   pthread_mutex_unlock(&model->loading);
   return -has_failed;

@@ -61,6 +61,8 @@ int main(int count, char **arguments) {
   void *library = open_library(folder);
   RegblockModel *model = CALL(regblock_model_open, folder, target, threads, &error);
   stop_if(!model);
+  const char *(*problem)(void) = strncmp(CALL(regblock_model_target, model), "nnpa", 4) ? 0 : dlsym(library, "regblock_zdnn_problem");
+  if (problem && *problem()) dprintf(STDERR_FILENO, "warning: NNPA is not used, because %s; the model runs on the vector unit\n", problem());
   const RegblockArgument *taken = CALL(regblock_model_inputs), *made = CALL(regblock_model_outputs);
   RegblockTensor *inputs = calloc(regblock_count_arguments(taken) + regblock_count_arguments(made) + 1, sizeof *inputs);
   if (!inputs) stop_if(regblock_report(&error, "out of memory"));

@@ -1,0 +1,95 @@
+"""Whatever goes wrong, the answer is right and the fallback is counted."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.accelerators import Run, machine, on_machine
+from tests.support.graphs import noise
+from tests.support.models import model
+
+LOWEST = np.finfo(np.float32).min
+EXACT = 1e-5
+TWO_REGIONS = model(
+    "(float[R,70] x) => (y) { p = MatMul(x, w)  q = Relu(p)  r = MatMul(q, v)  t = Atan(r)  y = MatMul(t, u) }",
+    w=noise(70, 90) / 8,
+    v=noise(90, 33) / 9,
+    u=noise(33, 20),
+)
+
+
+@pytest.mark.parametrize("profile", ["telum", "telum2"])
+def test_values_outside_the_range_rerun_only_their_region(profile):
+    text = "(float[R,70] x) => (y, z) { p = MatMul(x, w)  y = Mul(p, p)  t = Atan(x)  u = Floor(t)  z = Exp(u) }"
+    run = Run(model(text, w=noise(70, 90)), machine(profile))
+    x = noise(40, 70)
+    with_nan, with_infinity = x.copy(), x.copy()
+    with_nan[3, 5], with_infinity[39, 69] = np.nan, np.inf
+    # An input that is too large, and then a result; and the same for too small.
+    for bad, fallbacks in [*((x * scale, 1) for scale in (1e10, 1e5, 1e-12, 1e-6)), (with_infinity, 1), (with_nan, 2)]:
+        counters = run(x=bad)
+        assert (counters.fallbacks, counters.range_fallbacks, counters.regions) == (fallbacks, fallbacks, 2 - fallbacks)
+        assert run(x=x).regions == 2
+
+
+@pytest.mark.parametrize("status", [0x20001, 0xCF001])
+def test_a_failure_of_any_call_is_counted_and_harmless(tmp_path, status):
+    device = machine("telum", log=tmp_path / "calls")
+    run, x = Run(TWO_REGIONS, device), noise(40, 70)
+    assert run(x=x).regions == 2
+    calls = (tmp_path / "calls").read_text().split()
+    assert {"allocate", "convert", "matmul_bcast", "relu", "restore"} <= set(calls)
+    for position in range(1, len(calls) + 1):
+        counters = run.move(on_machine(device, "telum", fault=(position, status)))(x=x)
+        assert (counters.regions, counters.fallbacks) == (1, 1)
+        is_loading = position <= 12  # an allocation and a conversion for each of three weights and their biases
+        assert run(x=x).fallbacks == is_loading
+        assert is_loading or (counters.range_fallbacks if status == 0x20001 else counters.status == status)
+
+
+def test_the_same_code_runs_on_lesser_machines(tmp_path):
+    text = "(float[R,70] x) => (y, z) { p = MatMul(x, w)  y = Relu(p)  t = Atan(p)  e = Exp(t)  z = Sqrt(e) }"
+    device = machine("telum2", log=tmp_path / "calls")
+    run = Run(model(text, w=noise(70, 90) / 8), device)
+    for profile, old, rows, declined in [
+        ("telum2", False, 40, 0),
+        ("telum2", True, 40, 1),
+        ("partition", False, 40, 1),
+        ("partition", False, 97, 2),
+        ("absent", False, 40, 2),
+    ]:
+        counters = run.move(on_machine(device, profile, old=old, log=tmp_path / "calls"))(x=noise(rows, 70))
+        assert (counters.declined, counters.regions, counters.fallbacks) == (declined, 2 - declined, 0)
+    without_library = replace(device, launcher=())
+    assert run.move(without_library)(EXACT, x=noise(40, 70)).declined == 2
+
+
+def test_shapes_past_a_limit_are_split_or_left_to_the_cpu():
+    """This partition takes extents up to 96, and 48 pages."""
+    text = "(float[R,40] x, float[2,130] deep) => (y, z) { p = MatMul(x, w)  y = Relu(p)  z = MatMul(deep, wide) }"
+    run = Run(model(text, w=noise(40, 50), wide=noise(130, 200)), machine("partition"))
+    assert sum(called.count("matmul") for called in run.regions) == 2 * 3
+    for rows, declined in [(96, 0), (97, 1), (192, 0), (700, 1), (704, 0), (1536, 0), (1552, 1)]:
+        counters = run(x=noise(rows, 40), deep=noise(2, 130))
+        assert (counters.declined, counters.fallbacks) == (declined, 0), rows
+
+
+@pytest.mark.parametrize("profile", ["telum", "telum2"])
+def test_masks_take_no_fallback(profile):
+    text = """(float[B,2,S,24] q, float[B,2,S,24] k, float[B,1,1,S] padding, float[B,1,S,S] causal)
+    => (y, z, seen, filled) {
+        t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  scaled = Mul(s, scale)
+        a = Add(scaled, padding)  b = Softmax(a)  y = MatMul(b, k)
+        c = Add(scaled, causal)  d = Softmax(c)  z = MatMul(d, q)
+        e = Add(causal, s)  seen = Softmax(e)
+        f = Less(padding, minus)  g = Where(f, lowest, scaled)  filled = Softmax(g)
+    }"""
+    run = Run(model(text, scale=np.float32(0.2), minus=np.float32(-1), lowest=LOWEST), machine(profile))
+    assert sum(called.count("softmax") for called in run.regions) == 4
+    is_padding = np.arange(37) >= np.array([37, 5, 0])[:, None, None, None]  # the last has nothing to attend to
+    for fill in (LOWEST, -1e9, -1e4):
+        padding = np.where(is_padding, fill, 0).astype(np.float32)
+        causal = np.where(np.tri(37, dtype=bool), padding, -np.inf).astype(np.float32)
+        counters = run(q=noise(3, 2, 37, 24) / 2, k=noise(3, 2, 37, 24, seed=1), padding=padding, causal=causal)
+        assert counters.regions == len(run.regions) and not counters.fallbacks
