@@ -45,12 +45,18 @@ def test_whole_edge_and_one_row_tiles_of_a_layer_do_not_spill(name):
     assert sizes >= {rows // tile.instruction.rows * tile.vectors for rows in heights} | {row.panels * row.vectors}
 
 
-@pytest.mark.parametrize("name", [*TARGETS, *EXTENDED])
-def test_the_tiles_of_other_types_do_not_spill(name):
-    target = make_target(name)
-    plain = make_target(name.partition("+")[0]).narrow_tiles().values() if "+" in name else ()
-    tiles = [tile for pair in target.narrow_tiles().values() if pair not in plain for tile in pair]
-    tiles += [] if "+" in name else [target.tile(DType.float64), target.row_tile(DType.float64)]
+def _all_tiles(target):
+    floats = [(target.tile(dtype), target.row_tile(dtype)) for dtype in (DType.float32, DType.float64)]
+    return [tile for pair in (*floats, *target.narrow_tiles().values()) for tile in pair]
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu"), [*((each.target, each.name) for each in RECORDS), *((each, None) for each in EXTENDED)]
+)
+def test_the_tiles_of_every_type_cpu_and_extension_do_not_spill(name, cpu):
+    target, plain = make_target(name, cpu=cpu), make_target(name.partition("+")[0])
+    is_plain = target.record == plain.record and not target.extensions
+    tiles = [tile for tile in _all_tiles(target) if is_plain or tile not in _all_tiles(plain)]
     for tile in tiles:
         choice = replace(default_choice(name, target), tile=tile)
         assert choice.budget.fits and not k_loop(choice, tile_source(choice, [])).offending, tile

@@ -53,7 +53,7 @@ def tile_budget(target: Machine, tile: Tile, epilogue: int = 0) -> Budget:
     uses each right vector only once, so it need not hold them."""
     instruction, registers = tile.instruction, target.registers
     group, vectors = target.group(instruction), tile.panels * tile.vectors
-    right = vectors if tile.rows > instruction.rows else min(registers.per_load, vectors)
+    right = vectors if tile.rows > instruction.rows and instruction.holds_right else min(registers.per_load, vectors)
     left = min(registers.per_load, tile.rows // instruction.rows) if instruction.rows > 1 else 1
     if tile.unroll > 1:  # an early operand is held for two steps
         right = 2 * vectors if "right" in tile.early else right

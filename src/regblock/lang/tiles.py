@@ -36,6 +36,11 @@ class TileInstruction(Static):
         return Product(self.dtype, self.dtype, self.dtype)
 
     @property
+    def holds_right(self) -> bool:
+        """Whether a step's right vectors stay in registers for all its rows."""
+        return True
+
+    @property
     def left_item(self) -> DType:
         return self.product.item(self.product.left)
 

@@ -81,8 +81,9 @@ def _follow_sums(
         sources = [held.get(source, _Sum(source)) for source in arithmetic.sources] or [_FRESH]
         if arithmetic.role == "multiply_add" or (arithmetic.role == "add" and _PRODUCT in sources):
             start, terms = next((source for source in sources if source != _PRODUCT), _PRODUCT)
-            held[arithmetic.result] = _Sum(start, terms + 1)
-            macs.append(arithmetic)
+            count = sources.count(_PRODUCT) if arithmetic.role == "add" else 1
+            held[arithmetic.result] = _Sum(start, terms + count)
+            macs += [arithmetic] * count
         elif arithmetic.role == "add":  # a sum of products may join the carried one late
             start = next((each.start for each in sources if each.start not in ("product", None)), None)
             held[arithmetic.result] = _Sum(start, sum(source.terms for source in sources))

@@ -77,6 +77,7 @@ def _print_table(tiles: list[dict[str, Any]], default: dict[str, Any]) -> None:
 
 def _ranking(default: Choice, group: int | None, steps: list[str], top: int, as_json: bool) -> None:
     choices = ranked(default, group)
+    choices += [default] * all(each.tile != default.tile for each in choices)
     shown = {*range(min(top, len(choices))), own := [each.tile for each in choices].index(default.tile)}
     for each in {choice.group for choice in choices}:
         shown.update([index for index, choice in enumerate(choices) if choice.group == each][:_EACH_GROUP])

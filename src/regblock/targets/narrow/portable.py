@@ -81,7 +81,8 @@ def tiles_with(target: Target, whole: TileInstruction, one_row: TileInstruction 
         target.row_tile(DType.float32),
     )
     panels = max(1, min(row_tile.panels, row_tile.panels * row_tile.vectors // tile.vectors))
-    return tile, replace(row_tile, instruction=one_row or whole, vectors=tile.vectors, panels=panels)
+    unroll = min(row_tile.unroll, tile.unroll)  # clang regroups integer sums across steps, which can make them spill
+    return tile, replace(row_tile, instruction=one_row or whole, vectors=tile.vectors, panels=panels, unroll=unroll)
 
 
 def vector_of(element: str, size: int, text: str) -> str:

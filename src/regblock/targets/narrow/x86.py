@@ -41,6 +41,12 @@ class Crossed(Narrow):
     size: int
     rereads: bool
 
+    temporaries = 2
+
+    @property
+    def holds_right(self) -> bool:
+        return not self.rereads
+
     @property
     def right_item(self) -> DType:
         return DType.uint64
@@ -108,4 +114,4 @@ def tiles(target: Target) -> Iterator[Tiles]:
     if record.one_integer_multiplier:
         yield tiles_with(target, replace(crossed, rereads=True), crossed, rows=3, vectors=4, unroll=2)
     else:
-        yield tiles_with(target, crossed, rows=rows, unroll=2)
+        yield tiles_with(target, crossed, rows=rows, unroll=min(record.unroll, 2))
