@@ -34,9 +34,8 @@ def generate_code(graph: Graph, target: Target, optimistic: bool = True, setting
             graph = zero_padded_outputs(graph)
         types = NarrowTypes(tuple(target.narrow_tiles()), target.lanes(DType.float32).converts_float16)
         skips_zeros = target.sparse_percentage > 0
-        offload = settings.accelerator and partial(
-            place, settings.accelerator, settings.precision == "int8", optimistic
-        )
+        accelerator, quantises = settings.accelerator, settings.precision == "int8"
+        offload = partial(place, accelerator, quantises, optimistic) if accelerator else None
         optimised = at_every_depth(
             lambda each: optimise(each, optimistic, is_claimed, settings, types, skips_zeros, offload), graph
         )

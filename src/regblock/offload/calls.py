@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from regblock.dtypes import DType
 from regblock.kernels.operands import Strided
-from regblock.lang import Index, Literal, Pointer, Value, equal, local, select, support, support_value
+from regblock.lang import Index, Literal, Pointer, Value, local, select, support, support_value
 from regblock.offload.rules.products import INT8_PEAK
 from regblock.offload.sticks import ByAddress
 from regblock.zdnn import OPERATORS, Kind
@@ -94,7 +94,7 @@ def caller(operator: str) -> Callable[..., None]:
         sources, destinations = list(map(_address, inputs)), [result.address() for result in results]
         if operator == "matmul_int8":
             peak = support_value("zdnn_peak", DType.float32, sources[0])
-            support("zdnn_scale", sources[0], select(equal(peak, 0.0), 1.0, peak / INT8_PEAK))
+            support("zdnn_scale", sources[0], select(peak > 0.0, peak / INT8_PEAK, 1.0))
             support("zdnn_scale", destinations[0], Literal(1, DType.float32))
         integers = [*sources, *(_word(each) for each in parameters if not isinstance(each, float)), *destinations]
         floats = [each for each in parameters if isinstance(each, float)]

@@ -124,7 +124,7 @@ class _Splice:
     def add(self, plan: Plan, condition: Callable[[], Value]) -> None:
         moved: dict[Buffer, Any] = {}
 
-        def move(leaf: Buffer | _Number) -> Any:
+        def move(leaf: Any) -> Any:
             buffer = leaf.buffer if isinstance(leaf, _Number) else leaf
             if buffer not in moved:
                 moved[buffer] = self._number(plan, buffer) if isinstance(leaf, _Number) else self._buffer(plan, buffer)

@@ -74,7 +74,7 @@ class _Placer:
             self.readers[origin_of(tensor)].append(None)
         shared = {tensor for tensor, readers in self.readers.items() if len(readers) > 1}
         self.translator = Translator(accelerator, quantises, shared)
-        self.prices = accelerator.costs and Prices(accelerator.costs)
+        self.prices = Prices(accelerator.costs) if accelerator.costs else None
         self._typical: dict[tuple[Tensor, int], int] = {}
 
     def groups(self) -> list[Group]:

@@ -37,7 +37,7 @@ def command(
             replace(each, tuning=tuning_for_build(tuning.expanduser(), each.target, each.cpu)) for each in devices
         ]
         accelerated = next(filter(nnpa.is_accelerated, devices), None)
-        costs = accelerated and costs_for_build(tuning.expanduser(), accelerated.cpu)
+        costs = costs_for_build(tuning.expanduser(), accelerated.cpu) if accelerated else None
         devices = [nnpa.with_costs(each, costs) for each in devices]
         if not costs and not any(each.tuning for each in devices):
             raise InputError(f"{tuning} has no entry for {' or '.join(each.target for each in devices)}")

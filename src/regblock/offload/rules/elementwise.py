@@ -11,7 +11,7 @@ from regblock.graph.layout import Convert
 from regblock.graph.rewrite import number
 from regblock.graph.sources import known
 from regblock.offload.patterns import InverseSquareRoot, LeakyRelu
-from regblock.offload.sticks import ByAddress, Held, Sticks, compact, held, is_fixed, restored, sticks_of
+from regblock.offload.sticks import ByAddress, Call, Held, Sticks, compact, held, is_fixed, restored, sticks_of
 from regblock.offload.translation import Refusal, Translator, offloads
 from regblock.shapes.extents import product
 from regblock.shapes.polynomial import Extent, Shape
@@ -93,7 +93,7 @@ def affine(translator: Translator, x: Tensor, factor: build.Operand = 1, term: b
 
 
 def is_rectified(convolution: Tensor) -> bool:
-    return bool(getattr(convolution.operation, "parameters", ())[-2])
+    return isinstance(convolution.operation, Call) and convolution.operation.parameters[-2] == 1
 
 
 @offloads(Map)
@@ -129,13 +129,13 @@ def _with_repeated(form: _Form, function: str, x: Tensor, other: Tensor, positio
         return None
     if (row := form.one_row(other)) is not None:
         negated = build.apply("negate", row)
-        factor, term = {
+        lines: dict[str, tuple[build.Operand, build.Operand]] = {
             "add": (1, row),
             "subtract": (1, negated) if position else (-1, row),
             "multiply": (row, 0),
             "divide": (build.divide(1, row), 0),
-        }[function]
-        return affine(translator, form.convert(x), factor, term)
+        }
+        return affine(translator, form.convert(x), *lines[function])
     found = held(x)
     if function == "add" and found and translator.absorbable(found.transformed, *PRODUCTS):
         left, right, bias = found.transformed.inputs

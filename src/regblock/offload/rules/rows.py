@@ -32,25 +32,25 @@ def tamed(term: Tensor) -> Tensor:
     return build.broadcast_to(build.add(build.maximum(build.subtract(small, peak), _HIDDEN), level), term.shape)
 
 
-def _logits(translator: Translator, x: Tensor) -> Tensor:
-    """Converted, with the last term that comes from the CPU tamed."""
-    if held_in_order(x) is None:
-        return translator.rows(tamed(x))
-    logits = translator.rows(x)
-    call, inputs = translator.absorbable(logits, "add", "batch_norm", *PRODUCTS), list(logits.inputs)
-    for position in () if call is None else (1, 0) if call.operator == "add" else (2,):
-        term = inputs[position]
-        if isinstance(term.operation, Convert) and not is_fixed(term):
-            inputs[position] = translator.convert(tamed(restored(term)), sticks_of(term), is_added=True)
-            return translator.changed(logits, *inputs)
-    return logits
+def _with_tamed_terms(translator: Translator, logits: Tensor) -> Tensor:
+    """A transformed sum, in which every term that comes from the CPU is tamed."""
+    if isinstance(logits.operation, Convert) and not is_fixed(logits):
+        return translator.convert(tamed(restored(logits)), sticks_of(logits), is_added=True)
+    if (call := translator.absorbable(logits, "add", "batch_norm", *PRODUCTS)) is None:
+        return logits
+    factors = 0 if call.operator == "add" else 2
+    terms = (_with_tamed_terms(translator, term) for term in logits.inputs[factors:])
+    return translator.changed(logits, *logits.inputs[:factors], *terms)
 
 
 @offloads(Softmax)
 @offloads(LogSoftmax)
 def _softmax(translator: Translator, operation: Softmax | LogSoftmax, x: Tensor) -> Tensor:
     takes_log = isinstance(operation, LogSoftmax)
-    logits = translator.rows(x) if takes_log else _logits(translator, x)
+    if takes_log:  # whose results would show a clamp
+        logits = translator.rows(x)
+    else:
+        logits = _with_tamed_terms(translator, translator.rows(x)) if held_in_order(x) else translator.rows(tamed(x))
     return restored(translator.call("softmax", sticks_of(logits), logits, parameters=(0, int(takes_log))), x.shape)
 
 
