@@ -1,6 +1,5 @@
 """A model on a device: its compiled variants, and the choice among them for a request."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +8,7 @@ import numpy as np
 
 from regblock.dtypes import Array
 from regblock.errors import UnsupportedError
+from regblock.locks import ProcessLock
 from regblock.runtime.device import Device
 from regblock.runtime.program import NeedsGeneralCode, Program
 from regblock.runtime.store import Compiled, load_program
@@ -43,7 +43,7 @@ class Executable:
         self.source, self.device, self.threads = source, device, threads
         self._programs: OrderedDict[Variant, Program] = OrderedDict()
         self._specialised: frozenset[str] = frozenset()
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self.usual: Program | None = None
         self._latest: Program | None = None
         if all(argument.shape is not None for argument in source.inputs):
@@ -91,6 +91,8 @@ class Executable:
 
             try:
                 return compile_model(self.source.model, variant, self.device, {name: feed[name].shape for name in feed})
+            except RecursionError:
+                raise UnsupportedError("the model's subgraphs or shape arithmetic are nested too deeply") from None
             finally:
                 self.source.forget_model()
 

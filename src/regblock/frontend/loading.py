@@ -69,7 +69,9 @@ class Model:
         try:
             proto = onnx.ModelProto.FromString(content)
         except DecodeError as error:
-            raise ModelError(f"{name} is damaged, cut short or not an ONNX file ({error})") from error
+            raise ModelError(
+                f"{name} is damaged, cut short, nested too deeply or not an ONNX file ({error})"
+            ) from error
         if not proto.graph.output or not proto.opset_import:
             raise ModelError(f"{name} is empty, cut short or not an ONNX file (it has no outputs or no opset)")
         return Model(proto, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from regblock.shapes.guards import Constraints, Guard
 from regblock.shapes.polynomial import Atom, Bounds, Extent, Shape, bounds
 
 MAXIMUM_RANK = 16
+MOST_ELEMENTS = 2**56
 
 
 class Operation(ABC):
@@ -98,6 +100,8 @@ class Builder:
                 self.own.add(tensor := Tensor(operation, inputs, *operation.result(*inputs), self.constraints.origin))
             if tensor.rank > MAXIMUM_RANK:
                 raise UnsupportedError(f"a tensor has {tensor.rank} axes; the limit is {MAXIMUM_RANK}")
+            if math.prod(extent for extent in tensor.shape if isinstance(extent, int) and extent) > MOST_ELEMENTS:
+                raise UnsupportedError(f"a tensor has the shape {list(tensor.shape)}; the limit is 2^56 elements")
             for extent in tensor.shape:
                 if bounds(extent)[0] < 0:
                     self.constraints.require(at_most(0, extent), "an axis would have the negative extent {}", extent)

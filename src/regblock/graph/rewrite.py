@@ -70,14 +70,16 @@ def is_close(value: float | None, expected: float) -> bool:
     return value is not None and math.isclose(value, expected, rel_tol=3e-7)
 
 
-def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
-    """`tensor` as another one times a finite constant."""
+def unscaled(tensor: Tensor, depth: int = 6) -> tuple[Tensor, float]:
+    """`tensor` as another one times a finite constant. It looks no deeper than `depth`, so long chains stay cheap."""
+    if not depth:
+        return tensor, 1.0
     for source, factor in either_order(tensor, "multiply"):
         if (value := number(factor)) and math.isfinite(value):
-            inner, scale = unscaled(source)
+            inner, scale = unscaled(source, depth - 1)
             return inner, scale * value
     if (pair := arguments(tensor, "divide")) and (value := number(pair[1])) and math.isfinite(value):
-        inner, scale = unscaled(pair[0])
+        inner, scale = unscaled(pair[0], depth - 1)
         return inner, scale / value
     return tensor, 1.0
 

@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass, replace
 
 from regblock.dtypes import Array, DType
-from regblock.graph.core import Graph, Tensor
+from regblock.errors import UnsupportedError
+from regblock.graph.core import Graph, Tensor, in_order
 from regblock.graph.sources import Constant
 from regblock.lang.ir import Function
 from regblock.lang.machine import Machine
@@ -14,8 +15,10 @@ from regblock.lower.instrument import instrumented
 from regblock.lower.lowering import Lowering
 from regblock.lower.plan import Plan, Step
 from regblock.lower.planner import make_plan, vector_length
+from regblock.shapes.extents import nominal
 
 _SMALLEST_UNIT = 20_000  # characters of C that repay starting another compiler
+_MOST_COMPUTED, _MOST_GROWTH = 2**28, 32  # elements, and more for each one stored
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ def generate(graph: Graph, machine: Machine, is_accelerated: bool = False) -> Ge
         return lowered
 
     if prepared := [tensor for tensor in plans["run"].weights if not isinstance(tensor.operation, Constant)]:
+        _check_growth(prepared)
         plans["prepare"] = preparing(prepared)
         if machine.lanes(DType.float32).static_count is None:
             plans["measure"] = preparing([vector_length(Lowering(machine, plans["run"]))])
@@ -55,6 +59,17 @@ def generate(graph: Graph, machine: Machine, is_accelerated: bool = False) -> Ge
     units = translation_units(print_functions(entry.function for entry in entries.values()))
     units[0] += "".join(print_table(f"{entry.function.name}_signature", entry.signature) for entry in entries.values())
     return Generated(units, plans, {name: entry.messages for name, entry in entries.items()})
+
+
+def _check_growth(prepared: list[Tensor]) -> None:
+    """A few bytes of model must not ask for terabytes, or hours, when it is loaded."""
+    tensors = in_order(prepared)
+    limit = _MOST_COMPUTED + _MOST_GROWTH * sum(nominal(x.size) for x in tensors if isinstance(x.operation, Constant))
+    largest = max(tensors, key=lambda tensor: nominal(tensor.size))
+    if (size := max(nominal(largest.size), sum(nominal(tensor.size) for tensor in prepared))) > limit:
+        raise UnsupportedError(
+            f"{largest.origin}: {size:,} elements would be computed from constants at load; the limit is {limit:,}"
+        )
 
 
 def translation_units(functions: list[Printed]) -> list[str]:

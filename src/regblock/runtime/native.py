@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ import numpy as np
 
 from regblock.dtypes import Array
 from regblock.errors import InputError
+from regblock.locks import ProcessLock
 from regblock.runtime import support
 from regblock.runtime.cores import placement
 from regblock.runtime.program import EntryPoint, Program
 
 MOST_THREADS = 1024  # as in c/runtime.h
-_LOADING = threading.Lock()
+_LOADING = ProcessLock()
 _pinned: list[int] = []
 _pinned_process = 0  # a forked child starts with free workers
 _LOADED: dict[bytes, ctypes.PyDLL] = {}  # by content

@@ -1,9 +1,9 @@
 """Programs that run in a process of their own, under an emulator if need be. c/serve.c describes the protocol."""
 
+import os
 import signal
 import subprocess
 import tempfile
-import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,13 +14,16 @@ from numpy.lib.stride_tricks import as_strided
 
 from regblock.dtypes import Array
 from regblock.errors import CrashError, ToolchainError
+from regblock.locks import ProcessLock
 from regblock.runtime import support
 from regblock.runtime.native import usable_cores
 from regblock.runtime.program import EntryPoint, Port, Program, Status
 from regblock.toolchain.architectures import Architecture
 
 
-def _stop(process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes], errors: IO[bytes], owner: int) -> None:
+    if os.getpid() != owner:  # a forked child leaves its parent's server alone
+        return
     process.kill()
     with suppress(BrokenPipeError):
         process.__exit__(None, None, None)
@@ -44,22 +47,22 @@ class ServedProgram(Program):
         self._command = [*launcher, str(support.server(architecture)), str(entry.library), entry.name]
         self._command += ["guard-pages"] * guard_pages
         self._number = np.dtype(np.int64).newbyteorder(architecture.byte_order)
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._stop: weakref.finalize[..., ServedProgram] | None = None
 
     def _start(self) -> None:
-        self._errors = tempfile.TemporaryFile()
+        self._errors, self._owner = tempfile.TemporaryFile(), os.getpid()
         self._process = subprocess.Popen(
             self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
         )
-        self._stop = weakref.finalize(self, _stop, self._process, self._errors)
+        self._stop = weakref.finalize(self, _stop, self._process, self._errors, self._owner)
         for weight in self.weights:
             self._send_block(weight)
 
     def run(self, *arrays: Array) -> list[Array]:
         with self._lock:
             try:
-                if self._stop is None or not self._stop.alive:
+                if self._stop is None or not self._stop.alive or self._owner != os.getpid():
                     self._start()
                 self._send_numbers(self._threads)
                 for array, port in zip(arrays, self.entry.inputs, strict=True):

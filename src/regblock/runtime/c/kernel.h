@@ -37,7 +37,14 @@ typedef struct {
 } RegblockSignature;
 
 // runtime/program.py has the same numbers.
-enum { REGBLOCK_OK, REGBLOCK_REFUSED, REGBLOCK_BAD_INDEX, REGBLOCK_OUT_OF_MEMORY, REGBLOCK_NEEDS_GENERAL_CODE };
+enum {
+  REGBLOCK_OK,
+  REGBLOCK_REFUSED,
+  REGBLOCK_BAD_INDEX,
+  REGBLOCK_OUT_OF_MEMORY,
+  REGBLOCK_NEEDS_GENERAL_CODE,
+  REGBLOCK_INTERRUPTED,
+};
 
 typedef struct {
   int64_t status, message, values[4];
@@ -69,6 +76,9 @@ struct RegblockRequest {
   void (*grow_slot)(RegblockRequest *, RegblockSlot *, int64_t bytes);
   void (*allocate_output)(RegblockRequest *, int64_t index, int64_t bytes);
   void (*parallel)(RegblockRequest *, int64_t tasks, int64_t scratch_bytes, RegblockTask *, const RegblockWord *);
+  void (*poll)(RegblockRequest *);  // if set, it is called every few steps, and may fail the request
+  void *caller;                     // for `poll`
+  uint64_t steps;
 };
 
 REGBLOCK_INLINE void *regblock_input(RegblockRequest *request, int64_t index) { return request->inputs[index]; }
@@ -116,6 +126,7 @@ REGBLOCK_INLINE _Bool regblock_has_failed(RegblockRequest *request) { return req
 
 // False once the request has failed. Until then, `message` names what is running.
 REGBLOCK_INLINE _Bool regblock_begin_step(RegblockRequest *request, int64_t message) {
+  if (++request->steps % 16 == 0 && request->poll) request->poll(request);
   if (regblock_has_failed(request)) return 0;
   request->outcome.message = message;
   return 1;

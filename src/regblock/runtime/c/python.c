@@ -22,7 +22,7 @@ Object *PyCapsule_New(void *, const char *, void (*)(Object *)), *Py_BuildValue(
 Object *PyTuple_GetItem(Object *, long), *PyList_New(long), *PyDict_GetItemWithError(Object *, Object *);
 void *PyCapsule_GetPointer(Object *, const char *), *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *), Py_IncRef(Object *), Py_DecRef(Object *);
-int PyList_SetItem(Object *, long, Object *);
+int PyList_SetItem(Object *, long, Object *), PyErr_CheckSignals(void);
 long PyDict_Size(Object *);
 
 typedef struct {  // what follows an array's object header
@@ -34,6 +34,8 @@ typedef struct {  // what follows an array's object header
 } Array;
 enum { CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
 enum { NUMPY_ARRAY_TYPE = 2, NUMPY_NEW_FROM_DESCRIPTOR = 94, NUMPY_SET_BASE = 282 };  // in NumPy's table of functions
+
+enum { POLL_NANOSECONDS = 200000000 };
 
 static void **numpy;
 static int64_t header_size, default_threads = 1;
@@ -72,6 +74,24 @@ static _Bool is_acceptable(const Binding *binding, int64_t index, Object *object
   return array->dtype == binding->dtypes[index] && array->rank == port->rank && (array->flags & needed) == needed;
 }
 
+typedef struct {
+  void *thread;
+  int64_t next_poll;
+} Caller;
+
+// Lets Ctrl-C end a long request, or an endless Loop, between steps. Short requests never take the GIL for it.
+static void handle_signals(RegblockRequest *request) {
+  Caller *caller = request->caller;
+  int64_t now = regblock_clock(request);
+  if (now < caller->next_poll || regblock_has_failed(request)) return;
+  if (caller->next_poll) {
+    PyEval_RestoreThread(caller->thread);
+    if (PyErr_CheckSignals()) regblock_fail(request, REGBLOCK_INTERRUPTED, 0, 0, 0, 0);
+    caller->thread = PyEval_SaveThread();
+  }
+  caller->next_poll = now + POLL_NANOSECONDS;
+}
+
 // Arguments past the inputs are arrays that take the first outputs. Their shapes are the caller's to check.
 static Object *run(const Binding *binding, Object *const *arguments, int64_t count) {
   const RegblockSignature *signature = binding->signature;
@@ -92,9 +112,11 @@ static Object *run(const Binding *binding, Object *const *arguments, int64_t cou
   for (int64_t index = signature->inputs; index < count; ++index)
     request->outputs[index - signature->inputs] = fields_of(arguments[index])->data;
 
-  void *thread = PyEval_SaveThread();
+  Caller caller = {PyEval_SaveThread(), 0};
+  request->poll = handle_signals, request->caller = &caller;
   regblock_request_run(binding->program, request);
-  PyEval_RestoreThread(thread);
+  PyEval_RestoreThread(caller.thread);
+  if (request->outcome.status == REGBLOCK_INTERRUPTED) return regblock_request_end(binding->program, request), (Object *)0;
   *binding->counters = request->accelerator.counters;
 
   const RegblockOutcome *outcome = &request->outcome;
