@@ -193,3 +193,27 @@ def test_short_sequences_of_unequal_tensors_and_optionals():
         picked = SequenceAt(got, which)
     }"""
     check(text, *({"x": noise(2), "y": noise(3), "which": which} for which in (0, 1, -1)))
+
+
+def test_a_sequence_that_is_read_and_grows_by_unequal_tensors_at_some_steps():
+    text = """(float[t,4] x, int64[k] sizes) => (float[] rows, float[] columns, float[] totals, float[] part) {
+        steps = SplitToSequence <keepdims = 0> (x, one)
+        count = SequenceLength(steps) empty = SequenceEmpty() last = Neg(one) nothing = Cast <to = 1> (zero)
+        first = SequenceAt(steps, zero)
+        start = SequenceConstruct(first)
+        kept, sums = Loop (count, yes, empty, start) <body = step (int64 i, bool going, seq(float[]) a, seq(float[]) b)
+            => (bool more, seq(float[]) c, seq(float[]) d) {
+            more = Identity(going) item = SequenceAt(steps, i)
+            before = SequenceAt(b, last) sum = Add(before, item) d = SequenceInsert(b, sum)
+            positive = Greater(item, nothing) lead = Gather(positive, zero)
+            c = If (lead) <
+                then_branch = add () => (seq(float[]) e) { f = Compress(item, positive) e = SequenceInsert(a, f) },
+                else_branch = skip () => (seq(float[]) g) { g = Identity(a) }>
+        }>
+        rows = ConcatFromSequence <axis = 0> (kept)
+        totals = ConcatFromSequence <axis = 1, new_axis = 1> (sums)
+        pairs = SplitToSequence <axis = 1> (x, sizes)
+        columns = ConcatFromSequence <axis = 1> (pairs)
+        part = SequenceAt(pairs, last)
+    }"""
+    check(text, {"x": noise(9, 4), "sizes": [1, 3]}, {"x": abs(noise(1, 4)), "sizes": [2, 1, 1]})

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import reduce
+from typing import TypeAlias, cast
 
+from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.graph import build
-from regblock.graph.core import Tensor
+from regblock.graph.core import Tensor, constraints
 from regblock.graph.nesting import choose
 from regblock.shapes import extents
-from regblock.shapes.polynomial import Extent
+from regblock.shapes.polynomial import Extent, Shape
 
 LONGEST_LIST = 4096
+Kind: TypeAlias = tuple[DType, int]  # a tensor's type and rank
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,16 @@ class Absent:
 
 @dataclass(frozen=True)
 class Tensors:
-    """A sequence. `at` takes a position that is in range. `whole`, if there is one, is the elements stacked."""
+    """A sequence. `at` takes a position that is in range. `whole`, if there is one, is the elements stacked.
+
+    `packing`, if there is one, holds any number of tensors of one rank: all their elements in a row, and a table
+    of each one's offset and shape.
+    """
 
     length: Extent
     at: Callable[[Extent], Tensor]
     whole: Tensor | None = None
+    packing: tuple[Tensor, Tensor] | None = None
 
     @staticmethod
     def of(items: Sequence[Tensor]) -> Tensors:
@@ -40,13 +48,65 @@ class Tensors:
 
         return Tensors(whole.shape[0], at, whole)
 
+    @staticmethod
+    def unpacking(elements: Tensor, table: Tensor) -> Tensors:
+        def at(position: Extent) -> Tensor:
+            offset, *shape = build.to_extents(build.slice_axis(table, 0, position, 1), (0, extents.LARGEST_EXTENT))
+            return build.reshape(build.slice_axis(elements, 0, offset, extents.product(shape)), shape)
+
+        return Tensors(table.shape[0], at, None, (elements, table))
+
+    @property
+    def kinds(self) -> set[Kind]:
+        if self.packing:
+            return {(self.packing[0].dtype, cast(int, self.packing[1].shape[1]) - 1)}
+        samples = self.items() if isinstance(self.length, int) and not self.whole else [self.at(0)]
+        return {(each.dtype, each.rank) for each in samples}
+
+    def packed(self, kind: Kind) -> tuple[Tensor, Tensor]:
+        if self.packing:
+            return self.packing
+        if self.whole:
+            count, *shape = self.whole.shape
+            offsets = build.multiply(build.iota((count, 1), 0), extents.product(shape))
+            shapes = build.broadcast_to(build.from_extents(shape), (count, len(shape)))
+            return build.reshape(self.whole, (self.whole.size,)), build.concat([offsets, shapes], 1)
+        empty = Tensors.unpacking(build.full((0,), 0, kind[0]), build.full((0, 1 + kind[1]), 0, DType.int64))
+        return reduce(Tensors.with_last, self.items(), empty).packed(kind)
+
+    def with_last(self, tensor: Tensor) -> Tensors:
+        """The same and one more, packed."""
+        if self.kinds - {kind := (tensor.dtype, tensor.rank)}:
+            raise UnsupportedError("the tensors of a sequence of unknown length must have one type and rank")
+        elements, table = self.packed(kind)
+        row = build.unsqueeze(build.from_extents((elements.size, *tensor.shape)), 0)
+        return Tensors.unpacking(
+            build.concat([elements, build.reshape(tensor, (tensor.size,))], 0), build.concat([table, row], 0)
+        )
+
     def items(self) -> list[Tensor]:
         if not isinstance(self.length, int) or self.length > LONGEST_LIST:
             raise UnsupportedError(f"the sequence's length must be known at compile time, and at most {LONGEST_LIST}")
         return list(map(self.at, range(self.length)))
 
     def stacked(self) -> Tensor:
-        return self.whole or stack(self.items())
+        if self.packing is None:
+            return self.whole or stack(self.items())
+        return build.reshape(self.packing[0], (self.length, *self.common_shape(0)))
+
+    def common_shape(self, start: int) -> Shape:
+        """Of a packed sequence: the extents from axis `start` on, which all of its tensors must share."""
+        assert self.packing is not None
+        constraints().require(extents.less(0, self.length), "the sequence is empty")
+        table = self.packing[1]
+        shapes = build.slice_axis(table, 1, 1 + start, table.shape[1] - 1 - start)
+        least, most = (
+            build.to_extents(build.reduce_axes(name, shapes, [0]), (0, extents.LARGEST_EXTENT))
+            for name in ("minimum", "maximum")
+        )
+        for low, high in zip(least, most, strict=True):
+            constraints().require_equal(low, high, "the sequence's tensors differ: one has extent {}, and another {}")
+        return least
 
 
 @dataclass(frozen=True)
@@ -70,7 +130,7 @@ def only_tensors(values: Sequence[Value]) -> list[Tensor]:
 
 def readable(value: Value) -> Tensors:
     if isinstance(value, Growing):
-        raise UnsupportedError("a loop of unknown length may only append to a sequence that it carries")
+        raise UnsupportedError("the loop does more than append to a sequence that it carries")
     if not isinstance(value, Tensors):
         raise ModelError("the input must be a sequence")
     return value

@@ -69,7 +69,7 @@ def at_every_depth(change: Callable[[Graph], Graph], graph: Graph) -> Graph:
     """Applies a pass to each body, innermost first, and then to `graph`."""
 
     def changed(body: Body) -> Body:
-        with naming(name := f"{body.name}changed."):
+        with naming(name := f"{body.name}changed:"):
             return Body(name, at_every_depth(change, body.graph))
 
     def rule(tensor: Tensor) -> Tensor | None:

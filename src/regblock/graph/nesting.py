@@ -31,7 +31,7 @@ class Nest:
 
     def __init__(self) -> None:
         outer = builder()
-        self.name = f"{outer.prefix}{next(outer.nests)}."
+        self.name = f"{outer.prefix}body{next(outer.nests)}:"
         self._known, self._read = dict(outer.constraints.guards), dict(outer.readings)
         state = Constraints(outer.constraints.optimistic, origin=outer.constraints.origin, guards=dict(self._known))
         with naming(self.name):
@@ -51,9 +51,6 @@ class Nest:
         name = self.builder.new_symbol("extent", _EXTENTS)
         self.builder.readings[name] = self.parameter((), DType.int64)
         return name.extent
-
-    def is_inner(self, extent: Extent) -> bool:
-        return any(name.name.startswith(self.name) for name in symbols(extent))
 
     def close(self, outputs: Sequence[Tensor | Extent]) -> tuple[Body, list[Tensor]]:
         """The body, and the outer tensors that follow the parameters as its inputs."""
@@ -76,6 +73,11 @@ class Nest:
         inputs, ends = (tuple(new[each] for each in side) for side in ((*self.parameters, *captured), results))
         graph = Graph(inputs, ends, tuple(guards.values()), {name: new[each] for name, each in readings.items()})
         return Body(self.name, graph), captured
+
+
+def is_inner(extent: Extent) -> bool:
+    """Whether it depends on a symbol of the body that is being built."""
+    return any(name.name.startswith(builder().prefix) for name in symbols(extent))
 
 
 def _varying(order: Sequence[Tensor]) -> set[Tensor]:
@@ -202,8 +204,8 @@ def _changes(given: Sequence[Tensor], following: Sequence[Tensor]) -> dict[int, 
 
 def _note_extents(nest: Nest, iteration: Atom, stacked: Sequence[Tensor], counts: bool) -> list[Extent]:
     """Carries the extents of the stacked results that only the run can tell, and checks that they don't change."""
-    noted = list(dict.fromkeys(extent for each in stacked for extent in each.shape if nest.is_inner(extent)))
     with nest.builder.active():
+        noted = list(dict.fromkeys(extent for each in stacked for extent in each.shape if is_inner(extent)))
         for extent in noted:
             earlier = nest.extent_parameter()
             is_steady = extents.either(extents.equal(iteration.extent, 0), extents.equal(earlier, extent))

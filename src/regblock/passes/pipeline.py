@@ -14,6 +14,7 @@ from regblock.passes import (
     integers,
     layout,
     norms,
+    phases,
     precision,
     pruning,
     storage,
@@ -48,6 +49,7 @@ def optimise(
         attention.position_is_nonnegative,
         activations.small_power,
         activations.gelu,
+        phases.phase_of_empty_bin,
         norms.normalize,
         optimistic=optimistic,
     )

@@ -13,7 +13,7 @@ from regblock import decisions
 from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend import choices
-from regblock.frontend.containers import Absent, Tensors, Value, readable
+from regblock.frontend.containers import Absent, Kind, Tensors, Value, readable
 from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
@@ -49,6 +49,7 @@ def branch(flag: Tensor, *, then_branch: onnx.GraphProto, else_branch: onnx.Grap
             state.rely_on(otherwise, None if state.optimistic else message)
             return scope.run_graph(other)
     nests, results, flattened = zip(*built, strict=True)
+    _pack_unlike_sequences(nests, results, flattened)
     if _form(results[0], flattened[0]) == _form(results[1], flattened[1]):
         outputs = [[tensor for parts in side for tensor in parts] for side in flattened]
         return _restored(results[0], flattened[0], join(condition, nests, outputs))
@@ -68,16 +69,34 @@ def _nested(scope: Scope, graph: onnx.GraphProto, holds: Extent) -> tuple[Nest, 
         return nest, results, list(map(_tensors_in, results))
 
 
+def _pack_unlike_sequences(
+    nests: Sequence[Nest], results: Sequence[list[Value]], flattened: Sequence[list[list[Tensor]]]
+) -> None:
+    """So that branches can give sequences of different lengths."""
+    for index, (first, second) in enumerate(zip(*results, strict=True)):
+        if not (isinstance(first, Tensors) and isinstance(second, Tensors)):
+            continue
+        kinds: set[Kind] = set()
+        for nest, sequence in zip(nests, (first, second), strict=True):
+            with nest.builder.active():
+                kinds |= sequence.kinds
+        if len(kinds) == 1 and _form([first], [flattened[0][index]]) != _form([second], [flattened[1][index]]):
+            for side, sequence in enumerate((first, second)):
+                with nests[side].builder.active():
+                    flattened[side][index] = list(sequence.packed(*kinds))
+                results[side][index] = Tensors.unpacking(*flattened[side][index])
+
+
 def _tensors_in(value: Value) -> list[Tensor]:
     if isinstance(value, Tensor | Absent):
         return [value] if isinstance(value, Tensor) else []
     sequence = readable(value)
-    return [sequence.whole] if sequence.whole else sequence.items()
+    return [sequence.whole] if sequence.whole else list(sequence.packing or sequence.items())
 
 
 def _form(values: Sequence[Value], parts: Sequence[list[Tensor]]) -> object:
     """What must be the same in both branches."""
-    kinds = [(type(each), isinstance(each, Tensors) and each.whole is None) for each in values]
+    kinds = [(not each.whole, not each.packing) if isinstance(each, Tensors) else type(each) for each in values]
     return kinds, [[tensor.rank for tensor in each] for each in parts]
 
 
@@ -86,7 +105,9 @@ def _restored(values: Sequence[Value], parts: Sequence[list[Tensor]], tensors: l
     supply, restored = iter(tensors), list[Value]()
     for value, own in zip(values, parts, strict=True):
         new = [next(supply) for _ in own]
-        if isinstance(value, Tensors):
+        if isinstance(value, Tensors) and value.packing:
+            restored.append(Tensors.unpacking(*new))
+        elif isinstance(value, Tensors):
             restored.append(Tensors.unstacking(*new) if value.whole else Tensors.of(new))
         else:
             restored.append(new[0] if new else value)

@@ -17,6 +17,9 @@ _TO_THE_END = 2**31 - 1  # exporters use this, or anything larger
 def slice_axes(
     x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
 ) -> Tensor:
+    sizes = [each.size if isinstance(each, Tensor) else len(each) for each in (starts, ends, axes, steps) if each]
+    count = next((size for size in sizes if isinstance(size, int)), 1)  # bounds may themselves be slices
+    starts, ends = (build.reshape(each, (count,)) if isinstance(each, Tensor) else each for each in (starts, ends))
     firsts, lasts = extents_of(starts), extents_of(ends)
     chosen = build.axes_of(range(len(firsts)) if axes is None else numbers_of(axes), x.rank)
     strides = (1,) * len(firsts) if steps is None else extents_of(steps)

@@ -1,8 +1,8 @@
-"""Loop and Scan."""
+"""Loop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,9 +14,9 @@ from regblock.frontend.containers import Growing, Tensors, Value, readable, stac
 from regblock.frontend.operators.branches import scalar
 from regblock.frontend.registry import operator
 from regblock.graph import build
-from regblock.graph.core import Tensor, constraints
+from regblock.graph.core import Tensor
 from regblock.graph.movement import uniform
-from regblock.graph.nesting import Nest, repeat
+from regblock.graph.nesting import Nest, is_inner, repeat
 from regblock.graph.sources import constant
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
@@ -39,16 +39,17 @@ def loop(
     if len(body.output) <= len(initial):
         raise ModelError(f"the body gives {len(body.output)} outputs, but carries {len(initial) + 1} values")
     runner = _Loop(scope, body, trips, scalar(flag or constant(True), DType.bool, "the condition"), initial)
-    prefers_unrolled = runner.can_unroll(_SHORT_LOOP) and not all(isinstance(each, Tensor) for each in initial)
-    if not runner.can_unroll(_LONGEST_UNROLLED):
-        return runner.rolled()
-    first, second = (runner.unrolled, runner.rolled) if prefers_unrolled else (runner.rolled, runner.unrolled)
-    with suppress(UnsupportedError):
-        if prefers_unrolled:  # a trial, since a failure half way would leave guards of iterations that may not run
-            with Nest().builder.active():
-                first()
-        return first()
-    return second()
+    ways = [runner.rolled]
+    if not all(isinstance(each, Tensor) for each in initial):
+        ways = [runner.unrolled] * runner.can_unroll(_SHORT_LOOP) + [runner.rolled, runner.packed]
+    *trials, last = ways + [runner.unrolled] * runner.can_unroll(_LONGEST_UNROLLED)
+    for way in trials:
+        with suppress(UnsupportedError):
+            if way == runner.unrolled:  # a failure half way would leave the guards of iterations that may not run
+                with Nest().builder.active():
+                    way()
+            return way()
+    return last()
 
 
 class _Loop:
@@ -71,14 +72,17 @@ class _Loop:
             raise ModelError("the condition and the scan outputs must be tensors")
         return scalar(following, DType.bool, "the condition"), results[: len(values)], scanned
 
+    def refuse_optionals(self) -> None:
+        if not all(isinstance(each, Tensor | Tensors) for each in self.initial):
+            raise UnsupportedError("a loop of unknown length can't carry an empty optional")
+
     def unrolled(self) -> list[Value]:
         assert isinstance(self.trips, int)
         flag, values, rows = self.flag, list(self.initial), list[list[Tensor]]()
         while len(rows) < self.trips and (goes_on := uniform(flag)) is not False:
             if goes_on is not True:
                 raise UnsupportedError(
-                    "a loop that may stop early can't change the rank of what it carries, decide an axis by it, "
-                    "or do more to a sequence than append"
+                    "a loop that may stop early can't change the rank of what it carries, or decide an axis by it"
                 )
             flag, values, scanned = self.step(len(rows), flag, values)
             rows.append(scanned)
@@ -88,8 +92,7 @@ class _Loop:
         """What the body appends to a carried sequence is a scan output."""
         tensors = {index: each for index, each in enumerate(self.initial) if isinstance(each, Tensor)}
         growing = {index: Growing(object()) for index in range(len(self.initial)) if index not in tensors}
-        if not all(isinstance(self.initial[index], Tensors) for index in growing):
-            raise UnsupportedError("a loop of unknown length can't carry an optional, or an outer loop's sequence")
+        self.refuse_optionals()
 
         def step(iteration: Extent, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             given: dict[int, Value] = {**dict(zip(tensors, carried[1:], strict=True)), **growing}
@@ -102,77 +105,55 @@ class _Loop:
         (_, *final), stacked = repeat(self.trips, [self.flag, *tensors.values()], step)
         results: dict[int, Value] = dict(zip(tensors, final, strict=True))
         for index, added in zip(growing, stacked, strict=False):
-            earlier, whole = (
-                readable(self.initial[index]),
-                build.reshape(added, (added.shape[0] * added.shape[1], *added.shape[2:])),
-            )
-            results[index] = Tensors.unstacking(
-                whole if earlier.length == 0 else build.concat([earlier.stacked(), whole], 0)
-            )
+            results[index] = _followed_by(readable(self.initial[index]), added)
         return [*(results[index] for index in sorted(results)), *stacked[len(growing) :]]
+
+    def packed(self) -> list[Value]:
+        """Each sequence is carried as the two tensors of its packing, and is copied in every iteration."""
+        self.refuse_optionals()
+        with (nest := Nest()).builder.active():  # a trial tells what an empty sequence will hold
+            unknown = [nest.parameter(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in self.initial]
+            later = self.step(nest.extent_parameter(), self.flag, unknown)[1]
+            kinds = [set() if isinstance(each, Tensor) else readable(each).kinds for each in later]
+
+        def flat(values: Sequence[Value]) -> list[Tensor]:
+            parts: list[Tensor] = []
+            for value, kind in zip(values, kinds, strict=True):
+                if isinstance(value, Tensors) and len(kind | value.kinds) == len(kind) == 1:
+                    parts += value.packed(*kind)
+                elif isinstance(value, Tensor) and not kind:
+                    parts.append(value)
+                else:
+                    raise UnsupportedError("a carried sequence must hold tensors of one type and rank")
+            return parts
+
+        def restored(parts: Sequence[Tensor]) -> list[Value]:
+            supply = iter(parts)
+            return [Tensors.unpacking(next(supply), next(supply)) if kind else next(supply) for kind in kinds]
+
+        def step(iteration: Extent, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            flag, values, scanned = self.step(iteration, carried[0], restored(carried[1:]))
+            return [flag, *flat(values)], scanned
+
+        (_, *final), stacked = repeat(self.trips, [self.flag, *flat(self.initial)], step)
+        return [*restored(final), *stacked]
 
 
 def _added(value: Value, own: Growing) -> Tensor:
     if not isinstance(value, Growing) or value.identity is not own.identity or not value.added:
-        raise UnsupportedError("a loop of unknown length must append to each sequence that it carries")
+        raise UnsupportedError("the loop doesn't append to a sequence that it carries")
+    shapes = {each.shape for each in value.added}
+    if len(shapes) > 1 or any(map(is_inner, *shapes)):
+        raise UnsupportedError("the loop appends tensors whose shapes may differ")
     return stack(value.added)
 
 
-@operator("Scan")
-def scan(
-    *inputs: Tensor,
-    body: onnx.GraphProto,
-    num_scan_inputs: int,
-    directions: Sequence[int] = (),
-    scan_input_axes: Sequence[int] = (),
-    scan_input_directions: Sequence[int] = (),
-    scan_output_axes: Sequence[int] = (),
-    scan_output_directions: Sequence[int] = (),
-    opset: int,
-    scope: Scope,
-) -> list[Tensor]:
-    def run(values: Sequence[Tensor]) -> list[Tensor]:
-        states = len(values) - num_scan_inputs
-        if not 0 <= states < len(values):
-            raise ModelError(f"it has {len(values)} inputs, so it can't scan {num_scan_inputs}")
-        sources = [
-            _oriented(
-                build.move_axis(each, _entry(scan_input_axes, index), 0), scan_input_directions or directions, index
-            )
-            for index, each in enumerate(values[states:])
-        ]
-        final, stacked = _along_first_axis(values[:states], sources, lambda given: scope.run_tensors(body, given))
-        return final + [
-            build.move_axis(_oriented(each, scan_output_directions, index), 0, _entry(scan_output_axes, index))
-            for index, each in enumerate(stacked)
-        ]
-
-    if opset >= 9:
-        return run(inputs)
-    if inputs[0] is not None:
-        raise UnsupportedError("sequence lengths are not supported; convert the model to opset 9 or later")
-    return _along_first_axis((), inputs[1:], run)[1]  # every input and output has a batch axis
-
-
-def _entry(values: Sequence[int], index: int) -> int:
-    return values[index] if values else 0
-
-
-def _oriented(x: Tensor, directions: Sequence[int], index: int) -> Tensor:
-    return build.slice_axis(x, 0, x.shape[0] - 1, x.shape[0], -1) if _entry(directions, index) else x
-
-
-def _along_first_axis(
-    states: Sequence[Tensor], sources: Sequence[Tensor], function: Callable[[Sequence[Tensor]], list[Tensor]]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """`function` takes the states and a slice of each source, and gives the next states and what to stack."""
-    trips = sources[0].shape[0]
-    for each in sources[1:]:
-        constraints().require_equal(trips, each.shape[0], "one scanned input has {} steps, but another {}")
-
-    def step(iteration: Extent, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = function([*carried[1:], *(Tensors.unstacking(each).at(iteration) for each in sources)])
-        return [carried[0], *results[: len(states)]], results[len(states) :]
-
-    (_, *final), stacked = repeat(trips, [constant(True), *states], step)
-    return final, stacked
+def _followed_by(earlier: Tensors, added: Tensor) -> Tensors:
+    """`added` is (iteration, what one iteration appends, ...)."""
+    whole = build.reshape(added, (added.shape[0] * added.shape[1], *added.shape[2:]))
+    if earlier.length == 0:
+        return Tensors.unstacking(whole)
+    shapes = {earlier.whole.shape[1:]} if earlier.whole else {each.shape for each in earlier.items()}
+    if shapes != {whole.shape[1:]}:
+        raise UnsupportedError("the loop appends tensors whose shape may differ from that of the first ones")
+    return Tensors.unstacking(build.concat([earlier.stacked(), whole], 0))

@@ -10,9 +10,11 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.frontend.containers import Absent, Growing, Tensors, Value, readable
 from regblock.frontend.operators.indexing import split_axis
+from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, numbers_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
+from regblock.graph.nesting import repeat
 from regblock.graph.sources import constant
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
@@ -51,8 +53,8 @@ def insert(sequence: Value, tensor: Tensor, position: Tensor | None = None) -> V
     if isinstance(sequence, Growing) and position is None:
         return Growing(sequence.identity, (*sequence.added, tensor))
     given = readable(sequence)
-    if position is None and not isinstance(given.length, int):
-        return Tensors.unstacking(build.concat([given.stacked(), build.unsqueeze(tensor, 0)], 0))
+    if position is None and (given.packing or not isinstance(given.length, int)):
+        return given.with_last(tensor)
     items = given.items()
     items.insert(_position(position, len(items), len(items)), tensor)
     return Tensors.of(items)
@@ -68,9 +70,12 @@ def erase(sequence: Value, position: Tensor | None = None) -> Value:
 @operator("SplitToSequence")
 def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> Value:
     axis = build.axis_of(axis, x.rank)
-    if split is None:
+    # PyTorch relies on ONNX Runtime, which drops the axis for parts of one even if they are asked for by number.
+    if split is None or (not keepdims and not split.rank and extents_of(split) == (1,)):
         whole = build.move_axis(x, axis, 0)
         return Tensors.unstacking(build.unsqueeze(whole, axis + 1) if keepdims else whole)
+    if split.rank and not isinstance(split.size, int):
+        return _uneven_parts(x, build.cast(build.reshape(split, (split.size,)), DType.int64), axis)
     if split.rank:
         return Tensors.of(split_axis(x, split, axis=axis, outputs=0))
     (size,), total = extents_of(split), x.shape[axis]
@@ -82,19 +87,39 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keep
     return Tensors(extents.floor_divide(total + size - 1, size), part)
 
 
+def _uneven_parts(x: Tensor, sizes: Tensor, axis: int) -> Tensors:
+    def part(position: Extent) -> Tensor:
+        (start,) = extents_of(build.reduce_axes("add", build.slice_axis(sizes, 0, 0, position), [0]), SIZES)
+        (size,) = extents_of(build.slice_axis(sizes, 0, position, 1), SIZES)
+        message = "a part ends at {}, but the axis has extent {}"
+        constraints().require(extents.at_most(start + size, x.shape[axis]), message, start + size, x.shape[axis])
+        return build.slice_axis(x, axis, start, size)
+
+    return Tensors(sizes.size, part)
+
+
 @operator("ConcatFromSequence")
 def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int) -> Tensor:
     given = readable(sequence)
-    if given.whole is None:
+    if given.whole is None and isinstance(given.length, int):
         return build.concat([build.unsqueeze(each, axis) if new_axis else each for each in given.items()], axis)
     constraints().require(extents.less(0, given.length), "the sequence is empty")
     if new_axis:
-        return build.move_axis(given.whole, 0, axis)
-    shape = given.whole.shape[1:]
-    axis = build.axis_of(axis, len(shape))
-    return build.reshape(
-        build.move_axis(given.whole, 0, axis), build.with_extent(shape, axis, given.length * shape[axis])
-    )
+        return build.move_axis(given.stacked(), 0, axis)
+    ((_, rank),) = given.kinds
+    axis = build.axis_of(axis, rank)
+    if given.whole:
+        shape = build.with_extent(given.whole.shape[1:], axis, given.length * given.whole.shape[1 + axis])
+        return build.reshape(build.move_axis(given.whole, 0, axis), shape)
+    if given.packing and axis == 0:
+        elements, table = given.packing
+        (total,) = extents_of(build.reduce_axes("add", build.slice_axis(table, 1, 1, 1), [0]), SIZES)
+        return build.reshape(elements, (total, *given.common_shape(1)))
+
+    def step(iteration: Extent, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [carried[0], build.concat([carried[1], given.at(iteration + 1)], axis)], []
+
+    return repeat(given.length - 1, [constant(True), given.at(0)], step)[0][1]
 
 
 @operator("SequenceMap")
