@@ -14,6 +14,7 @@ from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, numbers_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
+from regblock.graph.movement import uniform
 from regblock.graph.nesting import repeat
 from regblock.graph.sources import constant
 from regblock.shapes import extents
@@ -88,6 +89,12 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int, keep
 
 
 def _uneven_parts(x: Tensor, sizes: Tensor, axis: int) -> Tensors:
+    """Their number is not known until run time."""
+    if isinstance(each := uniform(sizes), int) and each >= 0:
+        message = "the parts add up to {}, but the axis has extent {}"
+        constraints().require_equal(each * sizes.size, x.shape[axis], message)
+        return Tensors(sizes.size, lambda position: build.slice_axis(x, axis, position * each, each))
+
     def part(position: Extent) -> Tensor:
         (start,) = extents_of(build.reduce_axes("add", build.slice_axis(sizes, 0, 0, position), [0]), SIZES)
         (size,) = extents_of(build.slice_axis(sizes, 0, position, 1), SIZES)
