@@ -81,6 +81,30 @@ def test_qdq_graphs_multiply_integers(device):
     assert [tile.instruction.dtype.name for tile in tiles] == ["int32", "int32"]
 
 
+def test_the_qoperator_format():
+    """Two roundings of a near tie may differ by one step, but rarely."""
+    given, result = "x, s, z", "t, z"
+    nodes = {
+        "added": f"QLinearAdd({given}, w, t, z, {result})",
+        "times": f"QLinearMul({given}, w, s, z, {result})",
+        "sigmoid": f"QLinearSigmoid({given}, fine, z)",
+        "leaky": f"QLinearLeakyRelu<alpha = 0.3>({given}, {result})",
+        "mean": f"QLinearGlobalAveragePool({given}, fine, z)",
+        "pooled": f"QLinearAveragePool<kernel_shape = [3, 3], pads = [1, 0, 1, 0]>({given}, {result})",
+        "joined": f"QLinearConcat<axis = 1>({result}, {given}, x, fine, z)",
+        "product": "QGemm<transB = 1, alpha = 0.5>(m, s, z, w, fine, z, bias, t, z)",
+    }
+    lines = " ".join(f"{name} = com.microsoft.{node}" for name, node in nodes.items())
+    text = f"(uint8[2, 9, 5, 7] x, uint8[20, 7] m) => ({', '.join(f'uint8[] {name}' for name in nodes)}) {{ {lines} }}"
+    weights = {"s": np.float32(0.0313), "t": np.float32(0.0471), "fine": np.float32(0.0057), "z": np.uint8(120)}
+    content = model(text, w=integers(np.uint8, 5, 7), bias=integers(np.int16, 5).astype(np.int32), **weights)
+    feed = {"x": integers(np.uint8, 2, 9, 5, 7), "m": integers(np.uint8, 20, 7)}
+    results = regblock.InferenceSession(content).run(None, feed), reference(content, feed)
+    for name, actual, expected in zip(nodes, *results, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1, rtol=0, strict=True, err_msg=name)
+        assert (actual != expected).mean() < 0.01, name
+
+
 def n_bits(name, bits, block, depth, columns, zero_type):
     """A MatMulNBits node of x's first `depth` columns, and its initializers."""
     blocks = -(-depth // block)

@@ -1,5 +1,6 @@
 """float16 and bfloat16: as a model's own types, as storage that loses nothing, and as a precision."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from regblock.graph import build
 from regblock.graph.sources import constant
 from regblock.passes.storage import sixteen_bits
 from regblock.variants import Settings
+from tests.support.commands import regblock_command
 from tests.support.devices import on_targets
 from tests.support.graphs import assert_close, compiled, graph_of, noise, spec
 from tests.support.models import model
@@ -99,3 +101,16 @@ def test_precision_is_opt_in_and_part_of_the_cache_key():
         np.testing.assert_array_equal(y, weights.astype(dtype).astype(np.float32))
     with pytest.raises(regblock.InputError, match="unknown precision 'half'"):
         regblock.InferenceSession(content, regblock.SessionOptions(precision="half"))
+
+
+def test_check_shows_the_error_against_exact(tmp_path):
+    weights, x = noise(8, 8), np.eye(8, dtype=np.float32)
+    (path := tmp_path / "m.onnx").write_bytes(
+        model("(float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, w) }", w=weights)
+    )
+    np.savez(tmp_path / "x.npz", x=x)
+    command = "check", path, "--input", tmp_path / "x.npz", "--precision", "bf16", "--tolerance", "0.01"
+    (drift,) = json.loads(regblock_command(*command, "--json").stdout)["against_exact"]
+    due = np.abs(weights.astype(BRAIN).astype(float) - weights).max() / np.abs(weights).max()
+    assert (drift["output"], drift["error"]) == ("y", pytest.approx(due)) and 0.9999 < drift["cosine"] < 1
+    assert f"y: largest error {due:.1e}" in regblock_command(*command).stdout

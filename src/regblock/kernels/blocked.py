@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from regblock.dtypes import Blocking, DType
 from regblock.kernels.gemm import Blocks, Matrix, Packed, launch
-from regblock.kernels.microkernel import finish_sums
+from regblock.kernels.microkernel import finish_sums, prefetch_stream
 from regblock.kernels.operands import Sink, Strided
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import share, task_count
@@ -145,6 +145,8 @@ def _multiply_row(tile: Tile, blocking: Blocking, blocks: Index, staged: Pointer
         records = [
             Strided(right.at(block * blocking.rows, panel).pointer + start, (width, 1)) for panel, start in places
         ]
+        for panel in range(tile.panels):
+            prefetch_stream(right.at(block * blocking.rows, panel).pointer, blocking.rows * width)
         with loop(0, blocking.words) as row:
             words = [_words(record, row, columns) for record in records]
             for place in range(blocking.per_word):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from regblock.dtypes import DType
 from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
 from regblock.lang import (
@@ -27,9 +28,18 @@ from regblock.lang import (
     whole,
 )
 
+_STREAM_DISTANCE = 1024  # bytes
+
 
 def prefetches_per_iteration(tile: Tile) -> int:
     return -(-tile.unroll // 2)
+
+
+def prefetch_stream(pointer: Pointer, count: Index) -> None:
+    """For a loop that reads `count` elements an iteration. Unpacking them leaves too few loads in flight otherwise."""
+    if isinstance(count, int) and machine().tile(DType.float32).prefetch:
+        for offset in range(0, count * pointer.dtype.size, 64):
+            prefetch(pointer.cast(DType.uint8) + (_STREAM_DISTANCE + offset))
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,9 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
         for _ in range(prefetches_per_iteration(tile) * tile.prefetch):
             prefetch(ahead.get())
             ahead.set(ahead.get() + operands.ahead_step)
+        if tile.panels > 1 and right.pointer.dtype is not instruction.dtype:
+            for panel in range(tile.panels):
+                prefetch_stream(right.at(k, panel).pointer, tile.unroll * tile.panel_width)
     if tile.unroll > 1:
         with loop(unrolled, depth) as k:
             step(*load(k))

@@ -18,6 +18,7 @@ from regblock.lang import (
     Tile,
     Value,
     ceiling_divide,
+    convert,
     dynamic,
     equal,
     first,
@@ -112,6 +113,15 @@ def widen_panels(tile: Tile, depth: Index, panels: Index, stored: Panels, destin
     with loop(0, panels) as panel, loop(0, depth) as k:
         row = destination + (panel * depth + k) * tile.panel_width
         tile.instruction.widen(stored.at(k, panel).pointer, row, tile.vectors)
+
+
+@kernel
+def interleave_panels(lanes: Lanes, count: Index, panels: Pointer) -> None:
+    """Turn each two vectors of `count` 16-bit elements into one of words, in place."""
+    halves, width = panels.cast(DType.uint16), lane_count(lanes)
+    with loop(0, count, 2 * width) as start:
+        low, high = (convert(halves[whole(lanes) + start + offset], DType.uint32) for offset in (0, width))
+        (halves + start).cast(DType.uint32)[whole(lanes)] = low | (high << 16)
 
 
 def _shareable(depth: Index, columns: Index, source: Strided) -> tuple[Index, Index, Strided]:

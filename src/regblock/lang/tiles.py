@@ -8,7 +8,7 @@ from regblock.dtypes import DType, Product
 from regblock.lang.control import Variable, lane_count, whole
 from regblock.lang.ir import Lanes, Span
 from regblock.lang.memory import Pointer
-from regblock.lang.operations import multiply_add, splat
+from regblock.lang.operations import multiply_add, reinterpret, splat
 from regblock.lang.values import Index, Literal, Value
 from regblock.trees import Static
 
@@ -51,9 +51,16 @@ class TileInstruction(Static):
 
     def widen(self, stored: Pointer, row: Pointer, vectors: int) -> None:
         """One row of a panel."""
-        for vector in range(vectors):
-            columns = whole(self.lanes) + vector * lane_count(self.lanes)
-            row[columns] = stored[columns]
+        for vector, values in enumerate(self.load_right(stored, vectors)):
+            row[whole(self.lanes) + vector * lane_count(self.lanes)] = values
+
+    @staticmethod
+    def is_interleaved(stored: DType, vectors: int) -> bool:
+        """Whether each two vectors of a panel's row are one vector of words, with the second in the upper halves.
+
+        A shift and a mask then widen both, and no element has to change lanes.
+        """
+        return stored is DType.bfloat16 and vectors % 2 == 0
 
     def surplus(self, row: Pointer, depth: Index) -> Value:
         """What a crossed product adds to every sum of a left row."""
@@ -68,7 +75,12 @@ class TileInstruction(Static):
         return (row[0] for row in rows)
 
     def load_right(self, row: Pointer, vectors: int) -> Iterator[Value]:
-        return (row[whole(self.lanes) + vector * lane_count(self.lanes)] for vector in range(vectors))
+        if not self.is_interleaved(row.dtype, vectors):
+            yield from (row[whole(self.lanes) + vector * lane_count(self.lanes)] for vector in range(vectors))
+            return
+        for pair in range(vectors // 2):
+            words = row.cast(DType.uint32)[whole(self.lanes) + pair * lane_count(self.lanes)]
+            yield from (reinterpret(half, DType.float32) for half in (words << 16, words & 0xFFFF0000))
 
     def accumulate(self, accumulator: Variable[Value], left: Value, right: Value) -> None:
         accumulator.set(multiply_add(left, right, accumulator.get()))

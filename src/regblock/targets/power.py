@@ -20,6 +20,9 @@ class Paired(TileInstruction):
     """Loads two vectors with one `lxvp`. It takes the builtin, because clang splits a plain load of a pair."""
 
     def load_right(self, row: Pointer, vectors: int) -> Iterator[Value]:
+        if row.dtype.size < self.dtype.size:  # stored narrow, so widened as it is loaded
+            yield from super().load_right(row, vectors)
+            return
         width = lane_count(self.lanes)
         for vector in range(0, vectors - 1, 2):
             pair = Variable(

@@ -53,13 +53,21 @@ def _check_model(
     as_json: bool,
 ) -> bool:
     from regblock.inspection.differences import compare
+    from regblock.inspection.precision import against_exact
 
     source, device = open_model(model, options)
     feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
+    drifts = []
+    if (precision := device.settings.precision) != "exact" and source.built is None:
+        on_cpu = listing(device.target).accelerates or device.target
+        drifts = against_exact(source, device, open_model(model, SessionOptions(target=on_cpu))[1], feed)
+    if drifts and not as_json:  # at once, since the reference evaluator may not know this model's operators
+        click.echo("\n  ".join([f"{precision} against exact:", *(printable(str(each)) for each in drifts)]))
     result = compare(source, device, feed, tolerance)
     first = result.first_difference
     if as_json:
-        print_json({"passed": first is None, "target": device.target, "sample_inputs": not inputs, **asdict(result)})
+        record = {"passed": first is None, "target": device.target, "sample_inputs": not inputs, **asdict(result)}
+        print_json(record | {"precision": precision, "against_exact": list(map(asdict, drifts))})
         return first is None
     lines = [f"Ran on {device.target}{', with sample inputs' * (not inputs)}."]
     if result.random_outputs:

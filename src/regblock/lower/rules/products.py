@@ -8,7 +8,7 @@ from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
 from regblock.graph.windows import Unfold
 from regblock.kernels.gemm import Packed, Unpacked
-from regblock.kernels.pack import pack_matrices
+from regblock.kernels.pack import interleave_panels, pack_matrices
 from regblock.lang import Tile
 from regblock.lower.binding import Retyped
 from regblock.lower.fusion import Lazy, Output
@@ -61,6 +61,9 @@ def _pack(lowering: Lowering, tensor: Tensor, operation: Convert) -> Lazy:
     source, result = lowering.strided(tensor.inputs[0]), lowering.allocate(panel_shape(lowering, tensor), tensor.dtype)
     tile, _ = tiles_for(lowering, tensor)
     lowering.step((tensor.origin,), pack_matrices, tile, tensor.shape, source, result.buffer, term="prepare_inputs")
+    if tile.instruction.is_interleaved(_element(tensor), tile.vectors):
+        arguments = tile.instruction.lanes, extents.product(result.shape), result.buffer
+        lowering.step((tensor.origin,), interleave_panels, *arguments, term="prepare_inputs")
     return Lazy.of(result)
 
 
