@@ -31,7 +31,8 @@ static int out_of_memory(RegblockError *error) { return regblock_report(error, "
 
 static int report_failure(const RegblockBuiltEntry *entry, const RegblockOutcome *outcome, RegblockError *error) {
   if (outcome->status == REGBLOCK_OUT_OF_MEMORY)
-    return regblock_report(error, "the request needs a block of %ld bytes, and there is no memory for it", outcome->values[0]);
+    return regblock_report(error, "the request needs a block of %ld bytes, and there is no memory for it",
+                           outcome->values[0]);
   char text[sizeof error->message] = "";
   for (const unsigned char *next = (const unsigned char *)entry->messages[outcome->message]; *next; ++next)
     *next <= 4 ? APPEND(text, "%ld", outcome->values[*next - 1]) : APPEND(text, "%c", *next);
@@ -59,7 +60,9 @@ static const RegblockBuiltTarget *choose_target(const char *name, RegblockError 
     APPEND(lacking, "%s needs %s; ", target->name, *need);
   }
   for (char *end; (end = strchr(cpu.notes, '\n'));) *end = end[1] ? ' ' : 0;
-  if (*lacking) regblock_report(error, "this build is for another CPU: %sthis process can't use that%s%s", lacking, *cpu.notes ? ": " : "", cpu.notes);
+  if (*lacking)
+    regblock_report(error, "this build is for another CPU: %sthis process can't use that%s%s", lacking,
+                    *cpu.notes ? ": " : "", cpu.notes);
   else regblock_report(error, "this build holds %s, not %s", held, name);
   return 0;
 }
@@ -69,12 +72,16 @@ static int check_format(const char *folder, RegblockError *error) {
   char path[REGBLOCK_LONGEST_PATH];
   RegblockMapping mapping;
   if (regblock_join(path, folder, "manifest.json", error) || regblock_map(path, &mapping, error)) return -1;
-  char *text = calloc(mapping.bytes + 1, 1), *key = text ? strstr(memcpy(text, mapping.data, mapping.bytes), "\"format\":") : 0;
+  char *text = calloc(mapping.bytes + 1, 1),
+       *key = text ? strstr(memcpy(text, mapping.data, mapping.bytes), "\"format\":") : 0;
   int64_t format = key && strchr(key, '}') ? strtol(strchr(key, ':') + 1, 0, 10) : 0;
   free(text), regblock_unmap(&mapping);
   if (format > regblock_built_format)
-    return regblock_report(error, "%s has format %ld, which is too new: this library reads %ld", path, format, regblock_built_format);
-  return format == regblock_built_format ? 0 : regblock_report(error, "%s is damaged; copy or build the folder again", path);
+    return regblock_report(error, "%s has format %ld, which is too new: this library reads %ld", path, format,
+                           regblock_built_format);
+  return format == regblock_built_format
+             ? 0
+             : regblock_report(error, "%s is damaged; copy or build the folder again", path);
 }
 
 static void unload(Loaded *loaded, const RegblockBuiltEntry *entry) {
@@ -86,21 +93,27 @@ static void unload(Loaded *loaded, const RegblockBuiltEntry *entry) {
 }
 
 // With the weights that come straight from the file.
-static int find_weights(const RegblockModel *model, const RegblockBuiltEntry *entry, Loaded *loaded, RegblockError *error) {
+static int find_weights(const RegblockModel *model, const RegblockBuiltEntry *entry, Loaded *loaded,
+                        RegblockError *error) {
   if (!(loaded->weights = calloc(entry->signature->weights + 1, sizeof(void *)))) return out_of_memory(error);
   for (int64_t index = 0; index < entry->signature->weights; ++index)
-    if (entry->weights[index] != REGBLOCK_PREPARED) loaded->weights[index] = (char *)model->file.data + entry->weights[index];
+    if (entry->weights[index] != REGBLOCK_PREPARED)
+      loaded->weights[index] = (char *)model->file.data + entry->weights[index];
   return 0;
 }
 
 // Opening may read the weights, to transform them for an accelerator, so all must be there.
 static int open_entry(const RegblockBuiltEntry *entry, Loaded *loaded, RegblockError *error) {
-  return (loaded->program = regblock_program_open(entry->function, entry->signature, loaded->weights)) ? 0 : out_of_memory(error);
+  return (loaded->program = regblock_program_open(entry->function, entry->signature, loaded->weights))
+             ? 0
+             : out_of_memory(error);
 }
 
-static int prepare_weights(const RegblockModel *model, const RegblockBuiltVariant *variant, void **weights, RegblockError *error) {
+static int prepare_weights(const RegblockModel *model, const RegblockBuiltVariant *variant, void **weights,
+                           RegblockError *error) {
   Loaded prepare = {};
-  int status = find_weights(model, &variant->prepare, &prepare, error) ?: open_entry(&variant->prepare, &prepare, error);
+  int status =
+      find_weights(model, &variant->prepare, &prepare, error) ?: open_entry(&variant->prepare, &prepare, error);
   RegblockRequest *request = status ? 0 : regblock_request_begin(prepare.program, model->threads);
   if (request) {
     regblock_request_run(prepare.program, request);
@@ -119,9 +132,10 @@ static int load_variant(RegblockModel *model, int which, RegblockError *error) {
   const RegblockBuiltVariant *variant = &model->target->variants[which];
   Loaded *loaded = &model->variants[which];
   pthread_mutex_lock(&model->loading);
-  _Bool has_failed = !loaded->program && (find_weights(model, &variant->run, loaded, error) ||
-                                          (variant->prepare.function && prepare_weights(model, variant, loaded->weights, error)) ||
-                                          open_entry(&variant->run, loaded, error));
+  _Bool has_failed =
+      !loaded->program && (find_weights(model, &variant->run, loaded, error) ||
+                           (variant->prepare.function && prepare_weights(model, variant, loaded->weights, error)) ||
+                           open_entry(&variant->run, loaded, error));
   if (has_failed) unload(loaded, &variant->run);
   pthread_mutex_unlock(&model->loading);
   return -has_failed;
@@ -130,13 +144,17 @@ static int load_variant(RegblockModel *model, int which, RegblockError *error) {
 RegblockModel *regblock_model_open(const char *folder, const char *name, int threads, RegblockError *error) {
   if (!folder) return regblock_report(error, "the folder is NULL"), NULL;
   if (threads < 0 || threads > REGBLOCK_MOST_THREADS)
-    return regblock_report(error, "the number of threads must be from 1 to %d, or 0 for the default", REGBLOCK_MOST_THREADS), NULL;
+    return regblock_report(error, "the number of threads must be from 1 to %d, or 0 for the default",
+                           REGBLOCK_MOST_THREADS),
+           NULL;
   const RegblockBuiltTarget *target = check_format(folder, error) ? 0 : choose_target(name ?: getenv("REGBLOCK_TARGET") ?: "", error);
   if (!target) return 0;
   RegblockModel *model = malloc(sizeof *model);
   if (!model) return out_of_memory(error), NULL;
-  *model = (RegblockModel){target, .threads = threads ?: regblock_usable_cores("", 0), .loading = PTHREAD_MUTEX_INITIALIZER};
-  if (!regblock_map_intact(folder, &regblock_built_weights, &model->file, error) && !load_variant(model, REGBLOCK_USUAL, error))
+  *model =
+      (RegblockModel){target, .threads = threads ?: regblock_usable_cores("", 0), .loading = PTHREAD_MUTEX_INITIALIZER};
+  if (!regblock_map_intact(folder, &regblock_built_weights, &model->file, error) &&
+      !load_variant(model, REGBLOCK_USUAL, error))
     return model;
   regblock_model_close(model);
   return 0;
@@ -144,12 +162,14 @@ RegblockModel *regblock_model_open(const char *folder, const char *name, int thr
 
 void regblock_model_close(RegblockModel *model) {
   if (!model) return;
-  for (int which = 0; which < REGBLOCK_VARIANTS; ++which) unload(&model->variants[which], &model->target->variants[which].run);
+  for (int which = 0; which < REGBLOCK_VARIANTS; ++which)
+    unload(&model->variants[which], &model->target->variants[which].run);
   regblock_unmap(&model->file);
   free(model);
 }
 
-static RegblockOutcome run_variant(RegblockModel *model, int which, void **data, const RegblockTensor *inputs, RegblockTensor *outputs) {
+static RegblockOutcome run_variant(RegblockModel *model, int which, void **data, const RegblockTensor *inputs,
+                                   RegblockTensor *outputs) {
   RegblockProgram *program = model->variants[which].program;
   RegblockRequest *request = regblock_request_begin(program, model->threads);
   if (!request) return (RegblockOutcome){REGBLOCK_OUT_OF_MEMORY, .values = {sizeof *request}};
@@ -172,7 +192,8 @@ static RegblockOutcome run_variant(RegblockModel *model, int which, void **data,
 }
 
 // Vector loads can trap on elements that are not aligned, so those are copied.
-static int aligned_data(const RegblockArgument *argument, const RegblockTensor *tensor, void **data, RegblockError *error) {
+static int aligned_data(const RegblockArgument *argument, const RegblockTensor *tensor, void **data,
+                        RegblockError *error) {
   int64_t bytes = regblock_tensor_bytes(argument, tensor);
   if (bytes < 0) return regblock_report(error, "input '%s' has a negative or impossibly large extent", argument->name);
   if (bytes && !tensor->data) return regblock_report(error, "input '%s' has no data", argument->name);
@@ -182,17 +203,20 @@ static int aligned_data(const RegblockArgument *argument, const RegblockTensor *
   return 0;
 }
 
-int regblock_model_run(RegblockModel *model, const RegblockTensor *inputs, RegblockTensor *outputs, RegblockError *error) {
+int regblock_model_run(RegblockModel *model, const RegblockTensor *inputs, RegblockTensor *outputs,
+                       RegblockError *error) {
   int64_t count = regblock_count_arguments(regblock_built_inputs), ready = 0;
-  if (!model || (count && !inputs) || !outputs) return regblock_report(error, "the model, the inputs or the outputs are NULL");
+  if (!model || (count && !inputs) || !outputs)
+    return regblock_report(error, "the model, the inputs or the outputs are NULL");
   void *data[count + 1];
   while (ready < count && !aligned_data(&regblock_built_inputs[ready], &inputs[ready], &data[ready], error)) ++ready;
   int status = ready < count ? -1 : 0;
   for (int which = REGBLOCK_USUAL; !status; which = REGBLOCK_GENERAL) {
     RegblockOutcome outcome = run_variant(model, which, data, inputs, outputs);
     if (outcome.status == REGBLOCK_OK) break;
-    status = outcome.status == REGBLOCK_NEEDS_GENERAL_CODE ? load_variant(model, REGBLOCK_GENERAL, error)
-                                                           : report_failure(&model->target->variants[which].run, &outcome, error);
+    status = outcome.status == REGBLOCK_NEEDS_GENERAL_CODE
+                 ? load_variant(model, REGBLOCK_GENERAL, error)
+                 : report_failure(&model->target->variants[which].run, &outcome, error);
   }
   while (ready--)
     if (data[ready] != inputs[ready].data) regblock_release(data[ready]);

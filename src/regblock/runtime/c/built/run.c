@@ -61,18 +61,23 @@ int main(int count, char **arguments) {
   void *library = open_library(folder);
   RegblockModel *model = CALL(regblock_model_open, folder, target, threads, &error);
   stop_if(!model);
-  const char *(*problem)(void) = strncmp(CALL(regblock_model_target, model), "nnpa", 4) ? 0 : dlsym(library, "regblock_zdnn_problem");
-  if (problem && *problem()) dprintf(STDERR_FILENO, "warning: NNPA is not used, because %s; the model runs on the vector unit\n", problem());
+  const char *(*problem)(void) =
+      strncmp(CALL(regblock_model_target, model), "nnpa", 4) ? 0 : dlsym(library, "regblock_zdnn_problem");
+  if (problem && *problem())
+    dprintf(STDERR_FILENO, "warning: NNPA is not used, because %s; the model runs on the vector unit\n", problem());
   const RegblockArgument *taken = CALL(regblock_model_inputs), *made = CALL(regblock_model_outputs);
   RegblockTensor *inputs = calloc(regblock_count_arguments(taken) + regblock_count_arguments(made) + 1, sizeof *inputs);
   if (!inputs) stop_if(regblock_report(&error, "out of memory"));
   RegblockTensor *outputs = inputs + regblock_count_arguments(taken);
   for (int64_t index = 0; taken[index].name; ++index)
-    stop_if(regblock_join(path, folders[0], taken[index].file, &error) || regblock_read_npy(path, &taken[index], &inputs[index], &error));
+    stop_if(regblock_join(path, folders[0], taken[index].file, &error) ||
+            regblock_read_npy(path, &taken[index], &inputs[index], &error));
   stop_if(CALL(regblock_model_run, model, inputs, outputs, &error));
-  if (mkdir(folders[1], 0777) && errno != EEXIST) stop_if(regblock_report(&error, "can't make %s: %s", folders[1], strerror(errno)));
+  if (mkdir(folders[1], 0777) && errno != EEXIST)
+    stop_if(regblock_report(&error, "can't make %s: %s", folders[1], strerror(errno)));
   for (int64_t index = 0; made[index].name; ++index)
-    stop_if(regblock_join(path, folders[1], made[index].file, &error) || regblock_write_npy(path, &made[index], &outputs[index], &error));
+    stop_if(regblock_join(path, folders[1], made[index].file, &error) ||
+            regblock_write_npy(path, &made[index], &outputs[index], &error));
   dprintf(STDOUT_FILENO, "Ran on %s. Wrote the outputs to %s.\n", CALL(regblock_model_target, model), folders[1]);
   return 0;
 }
