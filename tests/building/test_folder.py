@@ -15,6 +15,7 @@ import pytest
 import regblock
 from regblock.building.devices import devices_for
 from regblock.building.folder import build_folder
+from regblock.dtypes import DType
 from regblock.runtime.device import choose_device
 from regblock.runtime.manifest import FILES
 from regblock.source import Source
@@ -160,6 +161,19 @@ def test_the_manifests_format_and_not_its_layout_counts(folder, tmp_path):
     with pytest.raises(regblock.ModelError, match="format 2, which is too new"):
         regblock.InferenceSession(folder)
     assert "format 2, which is too new" in run_folder(folder, tmp_path, small_feed(), status=2)[1]
+
+
+def test_every_type_and_a_scalar_go_through_the_files(tmp_path):
+    spelled = {"float32": "float", "float64": "double"}
+    ports = [", ".join(f"{spelled.get(each.name, each)}[3] {side}{each}" for each in DType) for side in "xy"]
+    nodes = " ".join(f"y{each} = Identity(x{each})" for each in DType)
+    content = model(f"({ports[0]}, float x) => ({ports[1]}, float y) {{ {nodes} y = Neg(x) }}")
+    feed = {f"x{each}": np.arange(3).astype(each.numpy) for each in DType}
+    outputs, _ = run_folder(build(content, tmp_path / "built"), tmp_path, feed | {"x": np.float32(2)})
+    assert (outputs["y"].shape, outputs["y"]) == ((), -2)
+    for each in DType:
+        saved = np.load(tmp_path / f"in/x{each}.npy")
+        assert (outputs[f"y{each}"].dtype, outputs[f"y{each}"].tobytes()) == (saved.dtype, saved.tobytes())
 
 
 def test_names_stay_names(tmp_path):

@@ -17,6 +17,11 @@ typedef struct {
   _Bool is_column_major;
 } Header;
 
+// The first letter of a type's name, except that NumPy saves bfloat16 as raw bytes.
+static char kind_of(const RegblockArgument *argument) {
+  return strcmp(argument->type, "bfloat16") ? *argument->type : 'V';
+}
+
 static void swap_bytes(char *data, int64_t bytes, int64_t size) {
   for (char *item = data; item < data + bytes; item += size)
     for (char *low = item, *high = item + size - 1, kept; low < high; ++low, --high)
@@ -62,8 +67,7 @@ static int read_mapped(const char *path, const RegblockMapping *file, const Regb
   Header header;
   if (!parse_header(file, &header, tensor->shape))
     return regblock_report(error, "%s is damaged, or is not a .npy file of numbers", path);
-  // The first letter of a type's name is its kind.
-  if (header.kind != *argument->type || header.item_size != argument->item_size) {
+  if (header.kind != kind_of(argument) || header.item_size != argument->item_size) {
     const char *kind = header.kind == 'f' ? "float" : header.kind == 'i' ? "int" : header.kind == 'u' ? "uint" : 0;
     char held[32];
     snprintf(held, sizeof held, kind ? "%s%ld" : "%s",
@@ -83,7 +87,7 @@ static int read_mapped(const char *path, const RegblockMapping *file, const Regb
   if (header.is_column_major)
     copy_column_major(tensor->data, file->data + header.length, bytes, &header, tensor->shape);
   else memcpy(tensor->data, file->data + header.length, bytes);
-  if (header.order == (IS_BIG_ENDIAN ? '<' : '>')) swap_bytes(tensor->data, bytes, header.item_size);
+  if (header.order != '=' && (header.order == '>') != IS_BIG_ENDIAN) swap_bytes(tensor->data, bytes, header.item_size);
   return 0;
 }
 
@@ -107,7 +111,7 @@ int regblock_write_npy(const char *path, const RegblockArgument *argument, Regbl
                        RegblockError *error) {
   char header[LONGEST_HEADER], temporary[REGBLOCK_LONGEST_PATH + 32];
   int length = snprintf(header, sizeof header, MAGIC "\1...{'descr': '%c%c%ld', 'fortran_order': False, 'shape': (",
-                        argument->item_size > 1 ? '<' : '|', *argument->type, argument->item_size);
+                        argument->item_size > 1 ? '<' : '|', kind_of(argument), argument->item_size);
   for (int64_t axis = 0; axis < argument->rank; ++axis)
     length += snprintf(header + length, 32, "%ld,", tensor->shape[axis]);
   length += snprintf(header + length, 96, ")}%*s\n", -(length + 3) & 63, "");
