@@ -62,10 +62,15 @@ def _along_rows(function: Callable[[Tensor], Tensor], x: Tensor, axis: int, opse
 
 
 def _log_softmax(x: Tensor) -> Tensor:
+    """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
     wide = build.cast(x, x.dtype.arithmetic)
     shifted = build.subtract(wide, build.reduce_axes("maximum", wide, [-1]))
-    total = build.reduce_axes("add", build.apply("exp", shifted), [-1])
-    return build.cast(build.subtract(shifted, build.apply("log", total)), x.dtype)
+    is_peak = build.equal(shifted, 0)
+    peaks = build.reduce_axes("add", build.cast(is_peak, wide.dtype), [-1])
+    others = build.reduce_axes("add", build.select(is_peak, 0, build.apply("exp", shifted)), [-1])
+    return build.cast(
+        build.subtract(shifted, build.apply("log1p", build.add(build.subtract(peaks, 1), others))), x.dtype
+    )
 
 
 def _hardmax(x: Tensor) -> Tensor:
