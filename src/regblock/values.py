@@ -37,11 +37,11 @@ def _require_cpu(device_type: str) -> None:
 
 def _memory_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     """The caller vouches for the address, as it does to ONNX Runtime."""
-    dtype = _dtype(element_type)
-    if min(shape, default=0) < 0 or (math.prod(shape) and not address):
+    dtype, count = _dtype(element_type), math.prod(shape)
+    if min(shape, default=0) < 0 or (count and not address):
         raise InputError(f"there is no array of shape {list(shape)} at address {address}")
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 class OrtValue:

@@ -20,7 +20,7 @@ def compile_model(model: Model, variant: Variant, device: Device, shapes: Mappin
         graph = import_model(model, variant)
     given = {given_extent(name, axis): extent for name, shape in shapes.items() for axis, extent in enumerate(shape)}
     for guard in graph.guards if given and not variant.optimistic else ():
-        if guard.is_barrier:
+        if guard.after:
             break
         if guard.message is not None and substitute(guard.condition, given) == 0:
             raise InputError(

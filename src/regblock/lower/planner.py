@@ -89,10 +89,8 @@ def _check_guards(lowering: Lowering, guards: list[Guard], unread: Sequence[tupl
     """Add the guards whose symbols are known by now to the plan, and return the others."""
     unknown = {name for name, _ in unread}
     waiting: list[Guard] = []
-    for position, guard in enumerate(guards):
-        is_ready = all(unknown.isdisjoint(symbols(extent)) for extent in (guard.condition, *guard.values))
-        if guard.is_barrier and not is_ready:
-            return waiting + guards[position:]
+    for guard in guards:
+        is_ready = all(unknown.isdisjoint(symbols(extent)) for extent in (guard.condition, *guard.values, *guard.after))
         (lowering.plan.actions if is_ready else waiting).append(guard)
     return waiting
 

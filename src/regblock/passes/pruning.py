@@ -28,7 +28,7 @@ Batch = tuple[Extent, Extent]
 
 def prune_rows(graph: Graph) -> Graph:
     """For optimistic graphs only: it assumes that a batch is not empty."""
-    if any(guard.is_barrier for guard in graph.guards):  # masks are computed first, before the guards that it holds up
+    if graph.readings and any(guard.after for guard in graph.guards):  # masks would come before their guards
         return graph
     demands = find_demands(graph)
     masks = [each.source for demand in demands.values() for each in demand.reasons if isinstance(each.source, Tensor)]

@@ -12,15 +12,15 @@ class Guard:
     """Checked before any step that depends on its symbols.
 
     `message` has one `{}` for each of `values`. A guard without a message only protects an optimisation: when it
-    fails, the request runs again on code compiled without assumptions. Later guards wait for a barrier, because they
-    belong to the branch that it chose.
+    fails, the request runs again on code compiled without assumptions. One that belongs to branches which were
+    chosen at compile time comes `after` their conditions are known, and so after the guards that check those.
     """
 
     condition: Extent
     origin: str = ""
     message: str | None = None
     values: tuple[Extent, ...] = ()
-    is_barrier: bool = False
+    after: tuple[Extent, ...] = ()
 
 
 @dataclass
@@ -36,12 +36,13 @@ class Constraints:
     origin: str = ""
     guards: dict[Extent, Guard] = field(default_factory=dict)
     equalities: dict[Atom, Extent] = field(default_factory=dict)
+    chosen: tuple[Extent, ...] = ()
 
     def require(self, condition: Extent, message: str, *values: Extent) -> None:
         if condition == 0:
             raise ModelError(message.format(*values))
         if condition != 1:
-            self.guards.setdefault(condition, Guard(condition, self.origin, message, values))
+            self.guards.setdefault(condition, Guard(condition, self.origin, message, values, self.chosen))
 
     def assume(self, condition: Extent) -> bool:
         """Whether the caller may rely on `condition`. If not, it must build the general form."""
@@ -54,7 +55,8 @@ class Constraints:
         """For the choice of a branch, which everything that follows depends on."""
         if condition == 0:
             raise ModelError((message or "the branch that is taken can't run").format(*values))
-        self.guards.setdefault(condition, Guard(condition, self.origin, message, values, is_barrier=True))
+        self.chosen += (condition,)
+        self.guards.setdefault(condition, Guard(condition, self.origin, message, values, self.chosen))
 
     def require_equal(self, a: Extent, b: Extent, message: str) -> Extent:
         self.require(extents.equal(a, b), message, a, b)
