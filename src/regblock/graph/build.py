@@ -9,8 +9,8 @@ from regblock.errors import ModelError
 from regblock.graph.arithmetic import Contract, Map, Reduce
 from regblock.graph.core import Tensor, builder, constraints, make
 from regblock.graph.functions import FUNCTIONS
-from regblock.graph.movement import Concat, Pad, Reshape, Take, View
-from regblock.graph.sources import Iota, Symbolic, constant, known
+from regblock.graph.movement import Concat, Pad, Reshape, Take, View, known_through_views
+from regblock.graph.sources import Iota, Symbolic, constant
 from regblock.shapes import extents, strides
 from regblock.shapes.polynomial import UNBOUNDED, Bounds, Extent, Polynomial, Shape
 
@@ -32,7 +32,7 @@ def to_extents(tensor: Tensor, limits: Bounds = UNBOUNDED) -> Shape:
     """The elements of a short integer tensor. Those that depend on data become symbols, read at run time."""
     if tensor.dtype.is_float or not isinstance(tensor.size, int):
         raise ModelError(f"expected a fixed number of integers, but got {tensor.dtype}{list(tensor.shape)}")
-    if (array := known(tensor)) is not None:
+    if (array := known_through_views(tensor)) is not None:
         return tuple(value if isinstance(value, Polynomial) else int(value) for value in array.flat)
     flat, readings = cast(reshape(tensor, (tensor.size,)), DType.int64), builder().readings
     result = []
