@@ -43,8 +43,8 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bfloat16:  # NumPy has none of its own; onnx brings this package from 1.19 on
-            return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        if self is DType.bfloat16:  # NumPy has none of its own; onnx brings this package, which names it
+            importlib.import_module("ml_dtypes")
         return np.dtype(self.name)
 
     @property

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import onnx
 import pytest
 
 import regblock
-from regblock.compiler.graphs import compile_graph
+from regblock.compiler.graphs import compile_graph, generate_code, target_of
 from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.sources import constant
@@ -91,6 +92,17 @@ def test_a_precision_has_the_error_of_its_type(device, precision, error):
     lowered = replace(device, settings=Settings(precision))
     (y,) = compiled(lowered, lambda x: build.matmul(x, constant(weights)), spec(x.shape))(x)
     assert error / 2 < np.linalg.norm(y - x @ weights) / np.linalg.norm(x @ weights) < 1.5 * error
+
+
+@pytest.mark.parametrize("precision", ["exact", "bf16", "int8", "int4"])
+def test_weights_that_two_layers_share_stay_shared(device, precision):
+    weights = noise(256, 256).astype(BRAIN).astype(np.float32)
+
+    def weight_count(layers):
+        graph = graph_of(lambda x: reduce(build.matmul, [constant(weights)] * layers, x), spec(("m", 256)))
+        return len(generate_code(graph, target_of(device), True, Settings(precision)).plans["run"].weights)
+
+    assert weight_count(2) == weight_count(1)
 
 
 def test_precision_is_opt_in_and_part_of_the_cache_key():

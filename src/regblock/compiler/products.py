@@ -74,7 +74,7 @@ def product_graph(
             inputs.append(b := _operand("b", rank, right))
             b = build.conform(b, (*a.shape[:-2], *b.shape[-2:]), "the right operand")
             if dtype.is_float:
-                result = build.matmul(*(build.cast(each, dtype.arithmetic) for each in (a, b)))
+                result = build.matmul(build.cast(a, dtype.arithmetic), build.cast(b, dtype.arithmetic))
             else:
                 result = integer_matmul(a, b, constant(0, dtype), constant(0, right))
         if has_bias:

@@ -27,6 +27,8 @@ def element_type(code: int) -> DType:
     name = {"float": "float32", "double": "float64"}.get(name, name)
     if name not in DType.__members__:
         raise UnsupportedError(f"tensors of {name} are not supported")
+    if name == "bfloat16" and onnx.helper.tensor_dtype_to_np_dtype(code).name != name:
+        raise UnsupportedError("tensors of bfloat16 need onnx 1.19 or later")
     return DType[name]
 
 
@@ -110,8 +112,8 @@ class Model:
         count, packed = math.prod(tensor.dims), copy.copy(tensor)
         packed.data_type, packed.dims[:] = onnx.TensorProto.UINT8, [(count + 1) // 2]
         pairs = self.array(packed)
-        upper_halves = np.stack([pairs << 4, pairs], 1).view(_NIBBLES[tensor.data_type])
-        return (upper_halves >> 4).ravel()[:count].reshape(tensor.dims)
+        upper_halves: Array = np.stack([pairs << 4, pairs], 1).view(_NIBBLES[tensor.data_type])
+        return np.reshape((upper_halves >> 4).ravel()[:count], tensor.dims)
 
     def _dense(self, tensor: onnx.SparseTensorProto) -> Array:
         """The indices are either row-major offsets, or one row of coordinates for each value."""

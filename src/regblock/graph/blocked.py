@@ -31,8 +31,8 @@ def _per_block(parameter: Array, length: int) -> Array | None:
     return firsts.astype(np.float32) if is_even else None
 
 
-def blocked_product(left: Tensor, values: Array, scales: Array, zeros: Array) -> Tensor | None:
-    """`left @ ((values - zeros) * scales)`, each (K, N). Values that span at most 16 numbers are stored in 4 bits."""
+def records_of(values: Array, scales: Array, zeros: Array) -> tuple[Blocking, Array] | None:
+    """Of `(values - zeros) * scales`, each (K, N). Values that span at most 16 numbers are stored in 4 bits."""
     for length in _BLOCKS:
         scale, zero = _per_block(scales.T, length), _per_block(zeros.T, length)
         if scale is not None and zero is not None:
@@ -48,5 +48,9 @@ def blocked_product(left: Tensor, values: Array, scales: Array, zeros: Array) ->
         numbers = numbers[:, ::2] | numbers[:, 1::2] << 4
     parameters = [each.view(np.uint32)[..., None] for each in (scale, zero)[: 1 + (blocking.zero is None)]]
     records = np.concatenate([numbers.view("<u4").reshape(columns, blocks, -1), *parameters], 2, dtype=np.uint32)
-    panels = make(Convert(PanelLayout(holds=DType.float32)), constant(records.reshape(columns, -1).T))
+    return blocking, records.reshape(columns, -1).T
+
+
+def blocked_product(left: Tensor, blocking: Blocking, records: Array) -> Tensor:
+    panels = make(Convert(PanelLayout(holds=DType.float32)), constant(records))
     return make(BlockedContract(blocking), left, panels)

@@ -30,9 +30,8 @@ class Drift:
 
 def drift(name: str, actual: Array, exact: Array) -> Drift:
     is_finite = np.isfinite(exact)
-    if actual.shape != exact.shape or not np.array_equal(
-        *(np.where(np.isfinite(x), 0, x) for x in (actual, exact)), True
-    ):
+    special, special_due = (np.where(np.isfinite(each), 0, each) for each in (actual, exact))
+    if not np.array_equal(special, special_due, equal_nan=True):
         return Drift(name, None, None)
     ours, theirs = (each[is_finite].astype(np.float64) for each in (actual, exact))
     error = np.abs(ours - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1)

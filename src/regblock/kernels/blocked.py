@@ -127,8 +127,8 @@ def _stage_row(blocking: Blocking, depth: Index, row: Strided, staged: Pointer) 
         with strips(minimum(depth - k, blocking.length), lanes) as index:
             block[index] = row[index + k,]
         elements = [block[index] for index in range(blocking.length)]
-        for index, element in enumerate(elements):
-            block[index] = element * _weight_of(blocking, index % blocking.per_word)
+        for place, element in enumerate(elements):
+            block[place] = element * _weight_of(blocking, place % blocking.per_word)
         while len(elements) > 1:
             elements = [a + b for a, b in zip(elements[::2], elements[1::2], strict=True)]
         block[blocking.length] = elements[0]

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from regblock.decisions import declined
-from regblock.dtypes import Array, DType, NarrowTypes
+from regblock.dtypes import Array, Blocking, DType, NarrowTypes
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract
-from regblock.graph.blocked import blocked_product
+from regblock.graph.blocked import blocked_product, records_of
 from regblock.graph.core import Operation, Tensor, make
 from regblock.graph.movement import Reshape, View
 from regblock.graph.quantised import BYTES, Dequantize, IntegerConvolution, IntegerProduct
 from regblock.graph.rewrite import arguments, number
 from regblock.graph.sources import Constant, constant
 from regblock.graph.windows import Convolution
+from regblock.passes.sharing import once_for_each
 from regblock.passes.winograd import choose
 from regblock.passes.zeros import may_skip_zeros
 from regblock.shapes import extents
@@ -109,6 +110,12 @@ def _on_integers(operation: Operation, tensor: Tensor, depth: Extent) -> Tensor 
     return build.multiply(build.cast(sums, DType.float32), build.multiply(ours[0], theirs[0]))
 
 
+@once_for_each
+def _records(weights: Tensor) -> tuple[Blocking, Array] | None:
+    found = _Quantised.of(weights)
+    return records_of(*arrays) if found and (arrays := found.arrays()) else None
+
+
 def _is_rectified(tensor: Tensor) -> bool:
     """Whether a `Dequantize` can't be negative. Quantisers drop a ReLU in favour of such a zero point."""
     values, scale, zero = tensor.inputs
@@ -133,12 +140,12 @@ def multiply_integers(types: NarrowTypes, skips_zeros: bool, tensor: Tensor) -> 
     if tensor.dtype is not DType.float32 or not isinstance(operation, Contract | Convolution):
         return None
     left, right = tensor.inputs
-    if (weights := _Quantised.of(right)) is None:
+    if _Quantised.of(right) is None:
         return None
     if isinstance(operation, Contract):
         result = _on_integers(IntegerProduct(), tensor, right.shape[-2])
-        if result is None and right.rank == 2 and (arrays := weights.arrays()):
-            result = blocked_product(left, *arrays)
+        if result is None and right.rank == 2 and (records := _records(right)):
+            result = blocked_product(left, *records)
     elif operation.groups > 1 or _is_faster_in_float(types, skips_zeros, tensor):
         declined("integer product", tensor.origin, "this convolution is faster in float32 on this target")
         return None

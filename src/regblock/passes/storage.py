@@ -13,6 +13,7 @@ from regblock.graph.layout import Convert, PanelLayout, RowMajor, layout_of
 from regblock.graph.movement import Take
 from regblock.graph.rewrite import arguments
 from regblock.graph.sources import Constant, constant
+from regblock.passes.sharing import once_for_each
 
 _SMALLEST = 2**15  # elements; fewer stay in the cache anyway
 _CHUNK = 2**16  # elements checked at a time, so that ordinary weights are turned down at once
@@ -37,11 +38,16 @@ def sixteen_bits(array: Array, dtype: DType) -> Array | None:
     return narrowed
 
 
+@once_for_each
+def _shared_bits(source: Constant, dtype: DType) -> Array | None:
+    return sixteen_bits(source.array, dtype)
+
+
 def _narrowed(weights: Tensor, dtypes: Sequence[DType], smallest: int = _SMALLEST) -> tuple[Array, DType] | None:
     source = weights.operation
     if isinstance(source, Constant) and weights.dtype is DType.float32 and source.array.size >= smallest:
         for dtype in dtypes:
-            if (bits := sixteen_bits(source.array, dtype)) is not None:
+            if (bits := _shared_bits(source, dtype)) is not None:
                 return bits, dtype
     return None
 
@@ -65,7 +71,9 @@ def store_narrow(types: NarrowTypes, tensor: Tensor) -> Tensor | None:
     if isinstance(tensor.operation, Take) and (found := _narrowed(tensor.inputs[0], cheap)):
         bits, dtype = found
         if dtype is DType.float16:
-            return build.cast(make(Take(), constant(bits.view(np.float16)), tensor.inputs[1]), DType.float32)
+            return build.cast(
+                make(Take(), make(Map("reinterpret", dtype), constant(bits)), tensor.inputs[1]), DType.float32
+            )
         taken = build.cast(make(Take(), constant(bits), tensor.inputs[1]), DType.uint32)
         return make(Map("reinterpret", DType.float32), build.multiply(taken, 2**16))
     return None
