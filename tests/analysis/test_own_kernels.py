@@ -46,8 +46,10 @@ def test_whole_edge_and_one_row_tiles_of_a_layer_do_not_spill(name):
 
 
 def _all_tiles(target):
+    """Without vectors, integer sums are in general registers, which the audit does not follow."""
     floats = [(target.tile(dtype), target.row_tile(dtype)) for dtype in (DType.float32, DType.float64)]
-    return [tile for pair in (*floats, *target.narrow_tiles().values()) for tile in pair]
+    tiles = [tile for pair in (*floats, *target.narrow_tiles().values()) for tile in pair]
+    return [tile for tile in tiles if target.registers.bits != 0 or tile.instruction.dtype.is_float]
 
 
 @pytest.mark.parametrize(
