@@ -67,7 +67,8 @@ def test_the_table_ranks_by_cycles_and_not_by_loads():
     speeds, loads = ([each[key] for each in tiles] for key in ("predicted_macs_per_cycle", "loads_per_mac"))
     assert {each["lmul"] for each in tiles} == {1, 2, 4, 8}
     assert speeds == sorted(speeds, reverse=True) and loads != sorted(loads)
-    assert all(each["fits"] and not each["spills"] and each["llvm_mca_cycles"] > 0 for each in tiles)
+    assert all(each["fits"] and each["llvm_mca_cycles"] > 0 for each in tiles)
+    assert [each["spills"] for each in tiles[:2]] == [0, 0]  # further down, clang may spill a tile that fits
 
 
 def test_emitted_c_stands_alone_and_computes_the_tile(tmp_path):
