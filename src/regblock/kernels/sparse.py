@@ -61,7 +61,9 @@ def sparse_gemm(
         place = unravel(number * 2654435761 % size, source_shape)  # a prime, so that no stride is favoured
         found.set(found.get() + select(equal(source[place], 0), 0, 1))
     with when(found.get() * 100 < samples * machine().sparse_percentage):
-        group = replace(tile, rows=1, panels=even_part(-(-columns // tile.panel_width), _ACCUMULATORS // tile.vectors))
+        panels = ceiling_divide(columns, tile.panel_width)
+        assert isinstance(panels, int)
+        group = replace(tile, rows=1, panels=even_part(panels, _ACCUMULATORS // tile.vectors))
         _launch(group, shape, left, right.source.pointer, sink)
     with otherwise():
         gemm(tile, row_tile, shape, left, right, sink)

@@ -27,6 +27,7 @@ from regblock.lang import (
     shared_kernel,
     strips,
     trailing_zeros,
+    typed,
     when,
     whole,
 )
@@ -56,9 +57,10 @@ def mark(rows: Index, count: Index, source: Strided, values: Pointer, marks: Poi
         for half in range(0, SLICE, _HALF):
             bits = Running("add", DType.uint32, lanes)
             for offset in range(0, _HALF, lanes.static_count):
-                k = whole(lanes) + offset
-                value = target[k + half] = here.get()[k + half]
-                bits.include(select(equal(value, 0), 0, Literal(1, DType.uint32) << convert(k, DType.uint32)))
+                bit = whole(lanes) + offset
+                value = target[bit + half] = here.get()[bit + half]
+                is_zero = typed(equal(value, 0), DType.bool)
+                bits.include(select(is_zero, 0, Literal(1, DType.uint32) << convert(bit, DType.uint32)))
             word = word | (convert(bits.result(), DType.uint64) << half)
         marks[row] = word
 
