@@ -131,6 +131,13 @@ def test_it_is_never_used_unasked_nor_with_exact(tmp_path):
     assert report["target"] == "z14" and "nnpa" not in report
 
 
+def test_explain_shows_regions_conversions_and_reasons(tmp_path):
+    source = saved(tmp_path, transformer()[0])
+    text = " ".join(regblock_command("explain", source, "--target", "nnpa", **environment("telum")).stdout.split())
+    for words in ("region 1 calls", "bytes logical and", "weight, once", "zDNN's GELU is the tanh form"):
+        assert words in text
+
+
 def test_probe_and_check():
     found = json.loads(regblock_command("probe", "--target", "z14", "--json", **environment("partition")).stdout)
     assert found["target"] == "z14" and "--precision dlfloat16" in found["targets"][0]["reason"]

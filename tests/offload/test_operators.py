@@ -117,7 +117,7 @@ def test_recurrent_layers():
     shapes = {"w": (2, 268, 9), "r": (2, 268, 67), "b": (2, 536), "w1": (1, 268, 9), "r1": (1, 268, 67)}
     shapes |= {"w2": (1, 60, 67), "r2": (1, 60, 20), "b2": (1, 120), "out": (20, 3)}
     constants = {name: weights(*shape, depth=shape[-1]) for name, shape in shapes.items()}
-    run = Run(model(text, one=np.array([1]), **constants), machine("telum"))
+    run = Run(model(text, one=np.array([1]), **constants), machine("telum2"))
     assert run.regions == [["lstm", "lstm", "lstm", "gru", "matmul_shared_right"]]
     for steps, batch in [(1, 1), (5, 33)]:
         finished(run(x=noise(steps, batch, 9), first=noise(2, batch, 67)))

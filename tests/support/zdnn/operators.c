@@ -158,7 +158,8 @@ static int recurrent(Ztensor *input, Ztensor *first, Ztensor *first_cell, Ztenso
   long units = state.d1, batch = x.d2;
   EACH(index, 4) {
     w[index] = values_of(weights[index], FEATURE_FORMAT);
-    REQUIRE(weights[index]->transformed->layout == (first_cell ? FICO : ZRH) && weights[index]->original->d1 == units);
+    REQUIRE(weights[index]->transformed->layout == (first_cell ? FICO : ZRH) && w[0].d1 == gates * ((units + 63) & -64));
+    EACH(flat, w[index].count) REQUIRE(w[index].at[flat] == w[index].at[flat]);  // the products read the gates' padding
     REQUIRE(HAS_SHAPE(w[index], 1, 1, index % 2 ? 1 : index ? units : x.d1, w[0].d1));
   }
   REQUIRE(direction < 2u && x.d3 == 1 && HAS_SHAPE(state, 1, 1, batch, units) && ALIKE(cell, state) && HAS_SHAPE(y, x.d4, 1, batch, units));

@@ -225,6 +225,7 @@ API int zdnn_transform_ztensor(Ztensor *tensor, ...) {
   REQUIRE(!tensor->is_transformed && tensor->transformed->type == DLFLOAT16);
   Dense values = room_for(tensor);
   long gates = tensor->transformed->layout == FICO ? 4 : tensor->transformed->layout == ZRH ? 3 : 1, width = tensor->original->d1;
+  if (machine == TELUM2) memset(values.at, 0xFF, values.count * sizeof *values.at);  // between the gates too
   va_list list;
   va_start(list, tensor);
   for (long gate = 0; gate < gates; ++gate) {
@@ -262,6 +263,7 @@ API int zdnn_transform_quantized_ztensor(Ztensor *tensor, _Bool saturates, int8_
   REQUIRE(machine == TELUM2 && !tensor->is_transformed && tensor->transformed->format == WEIGHTS_FORMAT && lowest < highest);
   Dense values = room_for(tensor);
   for (long flat = 0; flat < values.count; ++flat) values.at[flat] = data[flat];
+  ((volatile const int8_t *)data)[values.count + 14];  // as far as the library's last vector load may reach
   return finish("convert", tensor, values);
 }
 

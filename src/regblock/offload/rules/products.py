@@ -15,6 +15,7 @@ from regblock.shapes.polynomial import Extent
 from regblock.zdnn import Kind
 
 _ADD_BIAS = 0
+_READ_PAST = 16  # zDNN loads int8 weights a whole vector at a time, at their end too
 INT8_PEAK = 127
 
 
@@ -75,7 +76,8 @@ def _quantised(translator: Translator, a: Tensor, weights: Tensor, layout: Stick
         build.apply("round", build.multiply(build.divide(weights, constant(np.where(peaks, peaks, 1))), INT8_PEAK)),
         DType.int8,
     )
-    b = translator.convert(integers, Sticks((1, 1, *weights.shape), Kind.INT8_WEIGHTS))
+    spared = build.pad(build.reshape(integers, (weights.size,)), (0,), (_READ_PAST,))
+    b = translator.convert(spared, Sticks((1, 1, *weights.shape), Kind.INT8_WEIGHTS))
     # The range to quantise to; then no clipping, no dequantising, a bias that is ready, and no work area.
     parameters = (_ADD_BIAS, -INT8_PEAK, INT8_PEAK, 1, 0, 1, 0)
     details = {"shape": (a.shape[0], layout.columns), "parameters": parameters, "depth": weights.shape[0]}

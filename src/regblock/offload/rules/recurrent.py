@@ -30,11 +30,16 @@ def _direction(translator: Translator, kind: str, given: Operands, index: int, i
     one_state = Sticks((1, 1, batch, hidden))
 
     def gates(operand: Tensor) -> Tensor:
-        """As (gate, row, unit). A bias has one row."""
+        """As (gate, row, unit). A bias has one row.
+
+        The products read each gate's padding, which Telum II's conversion is not known to leave as zeros. So the units
+        are padded here.
+        """
         is_bias, rows = operand.rank == 2, 1 if operand.rank == 2 else operand.shape[2]
         split = build.reshape(build.index_axis(operand, 0, index), (len(order), hidden, rows))
         ordered = build.concat([build.slice_axis(split, 0, gate, 1) for gate in order], 0)
-        layout = Sticks((1, 1, rows, hidden), Kind[f"{kind}_{'BIASES' if is_bias else 'WEIGHTS'}"])
+        ordered = build.pad(ordered, (0, 0, 0), (0, one_state.padded_columns - hidden, 0))
+        layout = Sticks((1, 1, rows, one_state.padded_columns), Kind[f"{kind}_{'BIASES' if is_bias else 'WEIGHTS'}"])
         return translator.convert(build.move_axis(ordered, 1, 2), layout, is_added=is_bias)
 
     states = (given.initial_hidden, given.initial_cell) if kind == "LSTM" else (given.initial_hidden,)
