@@ -88,7 +88,7 @@ def recurrence(tile: Tile, row_tile: Tile, layer: Layer) -> None:
             with strips(hidden, machine().lanes(state.dtype)) as unit:
                 value = initial[direction, row, unit]
                 # As in ONNX Runtime, an empty sequence ends with states of zero.
-                state[unit] = select(equal(layer.lengths[row,], 0), 0.0, value) if layer.lengths else value
+                state[unit] = select(layer.lengths[row,] > 0, value, 0.0) if layer.lengths else value
     wanted, row_tiles = ceiling_divide(thread_count(), directions), ceiling_divide(batch, tile.rows)
     row_parts = round_up(ceiling_divide(row_tiles, _MOST_ROW_TILES), maximum(minimum(wanted, row_tiles // 2), 1))
     rows = ceiling_divide(row_tiles, row_parts) * tile.rows
