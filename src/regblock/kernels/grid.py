@@ -35,6 +35,9 @@ class Side:
     fewest: Index
     staging: Index
 
+    def at_run_time(self) -> "Side":
+        return Side(*map(dynamic, (self.tiles, self.unit, self.fewest, self.staging)))
+
     def clamped(self, parts: Index) -> Index:
         return minimum(maximum(parts, self.fewest), self.tiles)
 
@@ -46,8 +49,7 @@ def choose_grid(threads: Index, batch: Index, rows: Side, columns: Side) -> tupl
     parts = local(DType.int64, 2)
     parts[0], parts[1] = rows.fewest, columns.fewest
     with when(dynamic(threads) > 1):
-        sides = (Side(*map(dynamic, (side.tiles, side.unit, side.fewest, side.staging))) for side in (rows, columns))
-        _search(dynamic(threads), dynamic(batch), *sides, parts)
+        _search(dynamic(threads), dynamic(batch), rows.at_run_time(), columns.at_run_time(), parts)
     return parts[0], parts[1]
 
 
@@ -57,7 +59,8 @@ def _search(threads: Index, batch: Index, rows: Side, columns: Side, parts: Poin
     best = index_variable(2**62)
     fewest_rounds = ceiling_divide(batch * rows.fewest * columns.fewest, threads)
     with loop(0, _DOUBLINGS) as doubling:
-        wanted, trial = maximum((fewest_rounds * threads << doubling) // batch, 1), index_variable(columns.fewest)
+        wanted = maximum((dynamic(fewest_rounds * threads) << doubling) // batch, 1)
+        trial = index_variable(columns.fewest)
         with forever():
             row_parts = rows.clamped(wanted // trial.get())
             column_parts = columns.clamped(wanted // row_parts)

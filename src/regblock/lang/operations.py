@@ -23,6 +23,10 @@ def _is_traced(*numbers: Number) -> bool:
     return any(isinstance(number, Value) for number in numbers)
 
 
+@overload
+def equal(a: Value, b: Number) -> Value: ...
+@overload
+def equal(a: Number, b: Number) -> Condition: ...
 def equal(a: Number, b: Number) -> Condition:
     return operate("equal", a, b, result=DType.bool) if _is_traced(a, b) else a == b
 

@@ -66,7 +66,7 @@ def instrumented(plan: Plan) -> Plan:
             if recording.terms[number] == "compute" and is_on_cpu and _is_scalar_on_a_vector_unit(block[start:]):
                 recording.terms[number] = "fallbacks"
             now = support_value("clock", DType.int64)
-            amounts = {
+            amounts: dict[Field, Index] = {
                 Field.CALLS: 1,
                 Field.ELAPSED: now - counters[0],
                 Field.OPERATIONS: operations,

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable
 from typing import Concatenate, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
-Source, Result = TypeVar("Source", bound=Hashable), TypeVar("Result")
+Source = TypeVar("Source", bound=Hashable)
+Result = TypeVar("Result")
 Options = ParamSpec("Options")
 
 

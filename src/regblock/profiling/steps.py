@@ -18,7 +18,7 @@ TERMS = ("prepare_inputs", "compute", "restore_outputs", "fallbacks")
 
 
 def _converting_share(tables: Array) -> Array:
-    return np.minimum(tables[..., Field.CONVERTING] / np.maximum(tables[..., Field.BUSY], 1), 1)  # type: ignore[no-any-return]
+    return np.minimum(tables[..., Field.CONVERTING] / np.maximum(tables[..., Field.BUSY], 1), 1)
 
 
 def term_seconds(recording: Recording, tables: Array) -> dict[str, Array]:
