@@ -93,3 +93,16 @@ def test_padded_outputs_are_zero_only_when_asked():
     graph = pruning.prune_rows(padding.zero_padded_outputs(import_model(Model.read(content), Variant())))
     rows = [each.shape[0] for each in in_order(graph.roots) if isinstance(each.operation, Contract)]
     assert len(rows) == 6 and all(symbols(count) <= graph.readings.keys() for count in rows)
+
+
+@pytest.mark.parametrize("grid", [(2, 4, 5), (8, 5, 1), (5, 4, 2)])
+def test_rows_that_span_several_axes_meet_terms_that_vary_along_only_some(grid):
+    text = f"""(float[2,3,8] q, float[{",".join(map(str, grid))},8] x, float[2,1,20] bias) => (float y) {{
+        projected = MatMul(x, w) a = Add(projected, first) b = Add(a, second) c = Add(b, third)
+        k = Reshape(c, flat) turned = Transpose<perm=[0,2,1]>(k)
+        scores = MatMul(q, turned) logits = Add(scores, bias) weights = Softmax(logits) y = MatMul(weights, k)
+    }}"""
+    terms = {"first": noise(grid[0], 1, 1, 8), "second": noise(grid[1], 1, 8), "third": noise(grid[2], 8)}
+    bias = np.where(np.arange(20) < [[[17]], [[9]]], 0, -np.inf).astype(np.float32)
+    given = {"q": noise(2, 3, 8) / 8, "x": noise(*grid, 8), "bias": bias}
+    assert_matches_reference(model(text, w=noise(8, 8), flat=[2, 20, 8], **terms), given)

@@ -165,13 +165,17 @@ def _rows_of(whole: Tensor, axes: Axes, rows: Rows) -> Tensor:
     ordered = build.transpose(whole, _rows_first(whole.rank, axes))
     view = ordered.operation
     varies = [not isinstance(view, View) or any(s != 0 for s in view.steps[axis]) for axis in range(whole.rank)]
+    # Several axes may make up the sequence or the position. One of them can't be left out without the others.
+    cut = next((axis for axis in range(len(axes)) if extents.product(ordered.shape[:axis]) == rows.sequences), 0)
+    for part in (slice(cut), slice(cut, len(axes))):
+        varies[part] = [any(varies[part])] * len(varies[part])
     small = tuple(extent if varies[axis] else 1 for axis, extent in enumerate(ordered.shape))
     source = make(View.of_axes(ordered.shape, tuple(range(whole.rank)), small), ordered)
     count, tail = extents.product(small[: len(axes)]), small[len(axes) :]
     table = build.reshape(source, (count, *tail))
     if any(varies[: len(axes)]) and not (rows.is_whole and count == rows.count):
         sequence, position = rows.places()
-        is_flat = count == rows.sequences * rows.length
+        is_flat = all(varies[: len(axes)])
         flat = build.add(build.multiply(sequence, rows.length), position)
         table = _take_rows(table, flat if is_flat else sequence if varies[0] else position)
     return build.broadcast_to(table, shape)
