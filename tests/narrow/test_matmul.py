@@ -26,7 +26,8 @@ def test_sixteen_bit_floats(dtype):
         result = regblock.matmul(a, each)
         assert result.dtype == dtype
         assert_close(result.astype(float), expected, 2**-8)
-    assert_close(regblock.matmul(a[:1].astype(np.float32), packed), expected[:1])
+    for each in (b, packed):
+        assert_close(regblock.matmul(a[:1].astype(np.float32), each), expected[:1])
 
 
 @pytest.mark.parametrize(

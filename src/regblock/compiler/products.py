@@ -31,6 +31,12 @@ def pack_graph(dtype: DType, *, products: Sequence[Product] = ()) -> Graph:
         return builder.graph([matrix], [weights.panels, weights.sums, weights.surplus])
 
 
+def _float_product(a: Tensor, b: Tensor) -> Tensor:
+    """A 16-bit `b` is widened as it is packed, so no wide copy of it is made."""
+    working = a.dtype.arithmetic
+    return make(Contract(), build.cast(a, working), b if b.dtype.arithmetic is working else build.cast(b, working))
+
+
 def _by_packed(a: Tensor, dtype: DType, products: Sequence[Product]) -> tuple[list[Tensor], Tensor]:
     """The inputs that stand for a packed matrix, and the product."""
     outline = _operand("outline", 3, dtype)
@@ -39,7 +45,7 @@ def _by_packed(a: Tensor, dtype: DType, products: Sequence[Product]) -> tuple[li
     if dtype.is_float:
         panels = _operand("panels", 3, dtype, strided=False)
         b = make(Interpret(PanelLayout(), outline.shape[:2]), panels)
-        return [panels, outline], make(Contract(), build.cast(a, dtype.arithmetic), b)
+        return [panels, outline], _float_product(a, b)
     like = _integer_weights(make(Input("b", outline.shape[:2], dtype)), products)
     panels = _operand("panels", 3, like.panels.dtype, strided=False)
     terms = [_operand(name, 2, DType.int32, strided=False) for name in ("sums", "surplus")]
@@ -74,7 +80,7 @@ def product_graph(
             inputs.append(b := _operand("b", rank, right))
             b = build.conform(b, (*a.shape[:-2], *b.shape[-2:]), "the right operand")
             if dtype.is_float:
-                result = build.matmul(build.cast(a, dtype.arithmetic), build.cast(b, dtype.arithmetic))
+                result = build.matmul(a, b, _float_product)
             else:
                 result = integer_matmul(a, b, constant(0, dtype), constant(0, right))
         if has_bias:
