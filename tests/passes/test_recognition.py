@@ -80,6 +80,18 @@ def test_attention(device, masking, axis, is_fused):
     assert ("attention" in kernels_of_model(content, device)) == is_fused
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("float", f32), ("double", np.float64)])
+def test_a_score_that_a_mask_replaces_need_not_be_finite(name, dtype):
+    text = f"""({name}[2,s,8] q, {name}[2,8,11] k, {name}[2,11,8] v, bool[2,1,11] keep) => ({name}[2,s,8] y) {{
+        scores = MatMul(q, k) logits = Where(keep, scores, lowest) weights = Softmax(logits) y = MatMul(weights, v)
+    }}"""
+    keys, keep = noise(2, 8, 11, dtype=dtype), np.ones((2, 1, 11), bool)
+    keys[..., 0], keys[..., 4], keep[0, :, [0, 4]] = np.nan, np.inf, False
+    feed = {"k": keys, "v": noise(2, 11, 8, dtype=dtype), "keep": keep}
+    feeds = (feed | {"q": noise(2, count, 8, dtype=dtype)} for count in (1, 7))
+    assert_matches_reference(model(text, lowest=dtype(-np.inf)), *feeds)
+
+
 def test_grouped_keys_are_never_repeated_in_memory(device):
     text = """(float[b,6,s,8] q, float[b,2,t,8] k, float[b,2,t,8] v, float[s,t] bias) => (float[b,s,6,8] y) {
         k5 = Unsqueeze(k, two) k_wide = Expand(k5, thrice) k6 = Reshape(k_wide, heads)

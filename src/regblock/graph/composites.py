@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.core import Composite, Tensor, make
+from regblock.masks import HIDDEN
 from regblock.shapes.polynomial import Shape
 
 
@@ -41,11 +42,13 @@ class Attention(Composite):
     """`softmax(scale * queries @ keys.T + bias) @ values`. All inputs have the same rank and batch axes, except
     that the bias, which is optional, may have extents of 1.
 
-    With `zero_nan`, weights that would be NaN are zero.
+    With `zero_nan`, weights that would be NaN are zero. With `replaces`, a bias that hides a key takes the place of
+    its score, which may then be NaN or infinite.
     """
 
     scale: float
     zero_nan: bool = False
+    replaces: bool = False
 
     def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
         return (*inputs[0].shape[:-1], inputs[2].shape[-1]), inputs[0].dtype
@@ -53,6 +56,8 @@ class Attention(Composite):
     def expand(self, *inputs: Tensor) -> Tensor:
         queries, keys, values, *bias = inputs
         scores = build.multiply(build.matmul(queries, build.move_axis(keys, -1, -2)), self.scale)
+        if self.replaces:
+            scores = build.select(build.less_equal(*bias, HIDDEN), 0, scores)
         weights = make(Softmax(), build.add(scores, *bias) if bias else scores)
         if self.zero_nan:
             weights = build.select(build.apply("is_nan", weights), 0, weights)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from regblock.dtypes import DType
 from regblock.graph import build
+from regblock.graph.composites import Attention
 from regblock.graph.core import Operation, Tensor, builder, make
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent, Shape
@@ -31,13 +32,12 @@ class RowPlaces(Operation):
 
 @dataclass(frozen=True)
 class RaggedAttention(Operation):
-    """`Attention` on (row, *heads, depth) queries, keys and values, followed by the queries' and the keys' tables.
+    """`whole` on (row, *heads, depth) queries, keys and values, followed by the queries' and the keys' tables.
 
     `queries` and `keys` are the padded lengths, which the optional bias still has.
     """
 
-    scale: float
-    zero_nan: bool
+    whole: Attention
     queries: Extent
     keys: Extent
 

@@ -49,11 +49,15 @@ _MOST_DIRECT_QUERIES = 2
 
 @dataclass(frozen=True)
 class Settings(Static):
-    """With `zero_nan`, a query whose weights would be NaN, as when every key is masked by -inf, gives zeros."""
+    """With `zero_nan`, a query whose weights would be NaN, as when every key is masked by -inf, gives zeros.
+
+    With `replaces`, the score of a hidden key is ignored even if it is not finite.
+    """
 
     tile: Tile
     scale: float
     zero_nan: bool
+    replaces: bool
 
     @property
     def block_rows(self) -> int:
@@ -183,7 +187,8 @@ class _Worker:
             staged = stage_left(tile, rows, sizes.depth, left, memory["left"])
             panels = Panels(memory["keys"], sizes.depth * width, width)
             sweep(tile, (rows, sizes.depth, padded_count), staged, panels, sums, stored_in(weights))
-        weigh(Literal(settings.scale, self.dtype), settings.zero_nan, rows, count, weights, bias, memory["scales"])
+        scale = Literal(settings.scale, self.dtype)
+        weigh(scale, settings.zero_nan, settings.replaces, rows, count, weights, bias, memory["scales"])
         output = _ScaledRows(memory["scales"], sink)
         with when(is_direct), loop(0, rows) as row:
             combine_rows(count, sizes.value_depth, weights.at((row, 0), 1), value_rows, sums.memory.pointer)

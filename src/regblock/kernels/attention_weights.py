@@ -59,14 +59,24 @@ def visible_keys(bias: Strided, rows: Index, keys: Index) -> Value:
 
 @shared_kernel
 def weigh(
-    scale: Value, zero_nan: bool, rows: Index, count: Index, weights: Strided, bias: Strided | None, scales: Pointer
+    scale: Value,
+    zero_nan: bool,
+    replaces: bool,
+    rows: Index,
+    count: Index,
+    weights: Strided,
+    bias: Strided | None,
+    scales: Pointer,
 ) -> None:
     """Turn scores into unnormalised weights in place, and store one over each row's total."""
     with loop(0, rows) as row:
         scores = weights.at((row, 0), 1).pointer
 
         def logit(key: Ramp) -> Value:
-            return scores[key] * scale if bias is None else multiply_add(scores[key], scale, bias[row, key])
+            if bias is None:
+                return scores[key] * scale
+            added = bias[row, key]
+            return multiply_add(select(added <= HIDDEN, 0.0, scores[key]) if replaces else scores[key], scale, added)
 
         total = exponentiate_row(logit, scores, count)
         scales[row] = select(dynamic(count) > 0, 1.0 / total, 0.0)

@@ -1,6 +1,6 @@
 """Recognises attention: two matrix products round a softmax, with any scaling and masking between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from regblock.decisions import declined
 from regblock.graph import build
@@ -17,11 +17,12 @@ _MOST_MASKS = 4
 
 @dataclass(frozen=True)
 class _Logits:
-    """`scale * product + bias`."""
+    """`scale * product + bias`. With `replaces`, some of the bias was selected instead of the product."""
 
     product: Tensor
     scale: float
     bias: Tensor | None
+    replaces: bool = False
 
 
 def attention(tensor: Tensor) -> Tensor | None:
@@ -40,7 +41,7 @@ def attention(tensor: Tensor) -> Tensor | None:
         declined("attention", softmax.origin, "its input is not a product that is only scaled, biased and masked")
         return None
     (queries, query_scale), (keys, key_scale) = map(_unscaled_through_view, logits.product.inputs)
-    operation = Attention(logits.scale * query_scale * key_scale, zero_nan=softmax is not guarded)
+    operation = Attention(logits.scale * query_scale * key_scale, softmax is not guarded, logits.replaces)
     bias = () if logits.bias is None else (logits.bias,)
     # Exporters that only have a 3-D product merge the batch with the heads, which would cost copies.
     batch = (logits.bias or _before_regrouping(queries)).shape[:-2]
@@ -125,7 +126,7 @@ def _unscaled_through_view(tensor: Tensor) -> tuple[Tensor, float]:
 
 
 def _logits(tensor: Tensor, masks: int) -> _Logits | None:
-    """Adding a number as low as HIDDEN absorbs any score, so replacing a score with one is a bias too."""
+    """Adding a number as low as HIDDEN absorbs any finite score, so replacing a score with one is a bias too."""
     tensor, scale = unscaled(_before_regrouping(tensor))
     if isinstance(tensor.operation, Contract):
         return _Logits(tensor, scale, None)
@@ -134,11 +135,11 @@ def _logits(tensor: Tensor, masks: int) -> _Logits | None:
     for scores, mask in either_order(tensor, "add"):
         if inner := _logits(scores, masks - 1):
             bias = mask if inner.bias is None else build.add(build.reshape(inner.bias, mask.shape), mask)
-            return _Logits(inner.product, inner.scale * scale, build.multiply(bias, scale))
+            return replace(inner, scale=inner.scale * scale, bias=build.multiply(bias, scale))
     for scores, floor in either_order(tensor, "maximum"):
         lowest = number(floor)
         if scale == 1 and lowest is not None and lowest <= HIDDEN and (inner := _logits(scores, masks - 1)):
-            return _Logits(inner.product, inner.scale, inner.bias and build.maximum(inner.bias, lowest))
+            return replace(inner, bias=inner.bias and build.maximum(inner.bias, lowest))
     if choice := arguments(tensor, "select"):
         for kept in (1, 2):
             fill = number(choice[3 - kept])
@@ -147,5 +148,5 @@ def _logits(tensor: Tensor, masks: int) -> _Logits | None:
                     build.reshape(inner.bias, tensor.shape) if inner.bias else constant(0, tensor.dtype),
                     choice[3 - kept],
                 ]
-                return _Logits(inner.product, inner.scale, build.select(choice[0], *sides[:: 1 if kept == 1 else -1]))
+                return replace(inner, bias=build.select(choice[0], *sides[:: 1 if kept == 1 else -1]), replaces=True)
     return None

@@ -135,7 +135,7 @@ class _Pruner:
         batch = attention_axes(keys)[0]
         own = [self.demands[each].reasons for each in (keys, values) if each in self.compact]
         key_rows = self.rows(batch, frozenset.intersection(*own) if own else None)
-        operation = RaggedAttention(old.operation.scale, old.operation.zero_nan, rows.length, key_rows.length)
+        operation = RaggedAttention(old.operation, rows.length, key_rows.length)
         operands = [
             build.reshape(
                 self.selected(each, attention_axes(each)[1], kept), (kept.count, *each.shape[1:-2], each.shape[-1])

@@ -15,6 +15,10 @@ from regblock.lower.plan import Stored, standing_for
 from regblock.shapes.polynomial import Shape
 
 
+def _settings(lowering: Lowering, operation: Attention) -> Settings:
+    return Settings(lowering.machine.tile(DType.float32), operation.scale, operation.zero_nan, operation.replaces)
+
+
 def _bias(lowering: Lowering, given: list[Tensor], shape: Shape) -> Lazy | Stored | None:
     """A mask made from positions is evaluated by the kernel, so that nothing grows with the square of the length."""
     if not given:
@@ -32,7 +36,7 @@ def _attention(lowering: Lowering, tensor: Tensor, operation: Attention) -> Lazy
     """The result is stored with the heads inside the queries, which is the order that models ask for next."""
     queries, keys, values = map(lowering.strided, tensor.inputs[:3])
     *batch, count, depth = queries.shape
-    settings = Settings(lowering.machine.tile(DType.float32), operation.scale, operation.zero_nan)
+    settings = _settings(lowering, operation)
     sizes = standing_for(Sizes, tuple(batch), count, keys.shape[-2], depth, values.shape[-1])
     bias = _bias(lowering, list(tensor.inputs[3:]), (*batch, count, keys.shape[-2]))
     inputs = standing_for(Inputs, queries, keys, values, bias)
@@ -60,7 +64,7 @@ def _ragged_attention(lowering: Lowering, tensor: Tensor, operation: RaggedAtten
             shape, (None, *range(1, tensor.rank - 1), 0, tensor.rank - 1), (*batch, shape[0], shape[-1])
         )
 
-    settings = Settings(lowering.machine.tile(DType.float32), operation.scale, operation.zero_nan)
+    settings = _settings(lowering, operation.whole)
     sizes = standing_for(Sizes, batch, operation.queries, operation.keys, queries.shape[-1], values.shape[-1])
     bias = _bias(lowering, list(tensor.inputs[5:]), (*batch, operation.queries, operation.keys))
     inputs = standing_for(

@@ -58,7 +58,7 @@ def _softmax(translator: Translator, operation: Softmax | LogSoftmax, x: Tensor)
 def _attention(translator: Translator, operation: Attention, *inputs: Tensor) -> Tensor:
     """By its definition. A NaN sends the region to the CPU, so none needs replacing here."""
     operands = (*inputs[:3], *(tamed(mask) if is_fixed(compact(mask)) else mask for mask in inputs[3:]))
-    whole, origin = replace(operation, zero_nan=False).expand(*operands), constraints().origin
+    whole, origin = replace(operation, zero_nan=False, replaces=False).expand(*operands), constraints().origin
     # The builder shares equal tensors, so what the inputs are made of must not be taken for a part of the definition.
     done = {tensor: tensor for each in operands for tensor in _through_views(each)}
     for tensor in in_order([whole], done):
