@@ -106,3 +106,14 @@ def test_rows_that_span_several_axes_meet_terms_that_vary_along_only_some(grid):
     bias = np.where(np.arange(20) < [[[17]], [[9]]], 0, -np.inf).astype(np.float32)
     given = {"q": noise(2, 3, 8) / 8, "x": noise(*grid, 8), "bias": bias}
     assert_matches_reference(model(text, w=noise(8, 8), flat=[2, 20, 8], **terms), given)
+
+
+def test_no_keys_at_all():
+    text = """(float[2,3,8] q, float[2,8,0] k, float[2,0,8] v) => (float y) {
+        scores = MatMul(q, k) weights = Softmax(scores) mixed = MatMul(weights, v)
+        sum = Add(mixed, q) y = Gather<axis=1>(sum, zero)
+    }"""
+    content, given = model(text, zero=0), {"q": noise(2, 3, 8), "k": noise(2, 8, 0), "v": noise(2, 0, 8)}
+    graph = rewrite(import_model(Model.read(content), Variant()), attention.attention)
+    assert pruning.prune_rows(graph) is graph
+    assert_matches_reference(content, given)

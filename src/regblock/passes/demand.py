@@ -51,7 +51,10 @@ def attention_axes(tensor: Tensor) -> tuple[tuple[Extent, Extent], Axes]:
 
 
 def is_batched_attention(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Attention) and tensor.rank >= 3 and tensor.dtype is DType.float32
+    """Every sequence keeps at least one row, so no operand may be empty."""
+    if not isinstance(tensor.operation, Attention) or any(0 in each.shape for each in tensor.inputs):
+        return False
+    return tensor.rank >= 3 and tensor.dtype is DType.float32
 
 
 def _view_source_axes(view: View, source: Shape, axes: Axes) -> Axes | None:
