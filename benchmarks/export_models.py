@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from exporting import Cases, Feed, Wrapped, export, write_folders
 from huggingface_hub import hf_hub_download
 
-Feed = dict[str, np.ndarray]
-Cases = dict[str, Feed]
 RANDOM = np.random.default_rng(0)
 
 
@@ -28,29 +27,6 @@ def noise(*shape: int, scale: float = 1.0) -> np.ndarray:
 
 def ids(*shape: int, below: int = 20000) -> np.ndarray:
     return RANDOM.integers(1, below, shape)
-
-
-class Wrapped(torch.nn.Module):
-    """`function(module, *tensors)` as a module."""
-
-    def __init__(self, module: torch.nn.Module, function: Callable) -> None:
-        super().__init__()
-        self.module, self.function = module, function
-
-    def forward(self, *tensors: torch.Tensor):
-        return self.function(self.module, *tensors)
-
-
-def export(module: torch.nn.Module, path: Path, traced: bool, feed: Feed, axes: list[dict[int, str]]) -> None:
-    """`axes` names the dynamic axes of each input."""
-    if traced:
-        settings = {"dynamic_axes": dict(zip(feed, axes, strict=True)), "opset_version": 17}
-    else:
-        dynamic = tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes)
-        settings = {"dynamic_shapes": (dynamic,), "external_data": False, "verbose": False}
-    tensors = tuple(map(torch.from_numpy, feed.values()))
-    with torch.no_grad():
-        torch.onnx.export(module.eval(), tensors, path, input_names=list(feed), dynamo=not traced, **settings)
 
 
 def filled_cache(past: tuple[torch.Tensor, ...]) -> transformers.DynamicCache:
@@ -176,13 +152,5 @@ MODELS: dict[str, Callable[[Path], Cases]] = {
 }
 
 
-def main(folder: str, *names: str) -> None:
-    for name in names or MODELS:
-        (home := Path(folder, name)).mkdir(parents=True, exist_ok=True)
-        for case, feed in MODELS[name](home / "model.onnx").items():
-            np.savez(home / f"{case}.npz", **feed)
-        print("wrote", home, flush=True)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    write_folders(MODELS, *sys.argv[1:])

@@ -14,22 +14,21 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from exporting import Cases, Wrapped, export, write_folders
 from torch import nn
 from torch.nn import functional
 
 Shape = tuple[int, ...]
 
 
-class Outputs(nn.Module):
+def _outputs(model: nn.Module, *names: str) -> nn.Module:
     """The named outputs of a transformers model."""
 
-    def __init__(self, model: nn.Module, *names: str) -> None:
-        super().__init__()
-        self.model, self.names = model, names
+    def named(model: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = model(x)
+        return tuple(result[name] for name in names)
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        result = self.model(x)
-        return tuple(result[name] for name in self.names)
+    return Wrapped(model, named)
 
 
 def _double(channels: int, filters: int) -> nn.Module:
@@ -73,11 +72,11 @@ def _seasoned(model: nn.Module, *shape: int) -> nn.Module:
 
 def _classifier(config: transformers.PretrainedConfig) -> nn.Module:
     config.num_labels = 1000
-    return _seasoned(Outputs(transformers.AutoModelForImageClassification.from_config(config), "logits"), 3, 96, 96)
+    return _seasoned(_outputs(transformers.AutoModelForImageClassification.from_config(config), "logits"), 3, 96, 96)
 
 
 def _pretrained(kind: type, name: str, *outputs: str) -> nn.Module:
-    return Outputs(kind.from_pretrained(name), *outputs)
+    return _outputs(kind.from_pretrained(name), *outputs)
 
 
 def _detector() -> nn.Module:
@@ -98,7 +97,7 @@ def _detector() -> nn.Module:
         name, config=config, key_mapping=names, output_loading_info=True
     )
     assert not report["missing_keys"], report
-    return Outputs(model, "logits", "pred_boxes")
+    return _outputs(model, "logits", "pred_boxes")
 
 
 def _vocoder() -> nn.Module:
@@ -113,6 +112,17 @@ class Recipe:
     build: Callable[[], nn.Module]
     cases: dict[str, Shape]
     is_traced: bool = False
+
+    def __call__(self, path: Path) -> Cases:
+        torch.manual_seed(0)
+        shapes = list(self.cases.values())
+        free = {axis: f"x{axis}" for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1}
+        example = {"x": torch.randn(shapes[-1]).numpy()}
+        export(self.build(), path, self.is_traced, example, [free])
+        return {
+            case: {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+            for case, shape in self.cases.items()
+        }
 
 
 _EFFICIENTNET_B0 = transformers.EfficientNetConfig(
@@ -145,23 +155,5 @@ RECIPES = {
 }
 
 
-def export(recipe: Recipe, folder: Path) -> None:
-    torch.manual_seed(0)
-    shapes = list(recipe.cases.values())
-    free = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
-    if recipe.is_traced:
-        options = {"dynamo": False, "opset_version": 17, "dynamic_axes": {"x": {axis: f"x{axis}" for axis in free}}}
-    else:
-        options = {"dynamic_shapes": (dict.fromkeys(free, torch.export.Dim.DYNAMIC),), "external_data": False}
-    folder.mkdir(parents=True, exist_ok=True)
-    example = (torch.randn(shapes[-1]),)
-    torch.onnx.export(
-        recipe.build().eval(), example, folder / "model.onnx", input_names=["x"], verbose=False, **options
-    )
-    for case, shape in recipe.cases.items():
-        np.savez(folder / f"{case}.npz", x=np.random.default_rng(0).standard_normal(shape, dtype=np.float32))
-
-
 if __name__ == "__main__":
-    for name in sys.argv[2:] or RECIPES:
-        export(RECIPES[name], Path(sys.argv[1], name))
+    write_folders(RECIPES, *sys.argv[1:])
