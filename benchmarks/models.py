@@ -18,7 +18,7 @@ import openvino
 from huggingface_hub import hf_hub_download
 
 import regblock
-from regblock.diagnosis.first_use import relative_error
+from regblock.accuracy import relative_error
 from regblock.profiling.timing import interleave
 
 MINILM_LENGTHS = {"one-sentence": [12], "one-paragraph": [128], "mixed-batch": [96, 9, 31, 44, 17, 58, 26, 35] * 2}

@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import regblock
-from regblock.diagnosis.first_use import relative_error
+from regblock.accuracy import relative_error
 from regblock.profiling.timing import interleave
 
 # Kind: the lowest M, K and N. Each is drawn from there to three times that, but one row stays one.

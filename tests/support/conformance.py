@@ -41,11 +41,6 @@ class Case:
         for value in [value for value in graph.input if value.name in names]:
             graph.input.remove(value)
 
-    def make_symbolic(self):
-        for value in self.model.graph.input[:1]:
-            for extent in value.type.tensor_type.shape.dim[:1]:
-                extent.dim_param = self.name
-
     def refusal(self):
         """The error that loading the model or checking its feed gives, if any. Inputs that decide a rank are fixed."""
         while True:

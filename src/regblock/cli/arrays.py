@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 import numpy as np
 
-from regblock.cli.files import replacing
+from regblock.atomic import replacing
 from regblock.dtypes import Array
 from regblock.errors import InputError
-from regblock.source import Argument
+from regblock.feeds import checked_feed
+from regblock.source import Argument, Source
 
 SAMPLE_BATCH, SAMPLE_EXTENT = 1, 16
 
@@ -86,10 +87,12 @@ def sample_inputs(arguments: Sequence[Argument], dimensions: Sequence[str]) -> d
     return feed
 
 
-def feed_for(arguments: Sequence[Argument], inputs: Sequence[str], dimensions: Sequence[str]) -> dict[str, Array]:
+def feed_for(source: Source, inputs: Sequence[str], dimensions: Sequence[str]) -> dict[str, Array]:
+    """The request that `--input` or `--dim` describes, checked against the model."""
     if inputs and dimensions:
         raise InputError("--dim sizes the sample inputs, so it can't be used with --input")
-    return read_inputs(inputs) if inputs else sample_inputs(arguments, dimensions)
+    feed = read_inputs(inputs) if inputs else sample_inputs(source.inputs, dimensions)
+    return checked_feed(feed, source.inputs, source.overridable)
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -16,6 +16,7 @@ _QUIET_SECONDS = 1.0  # without a terminal, a stage is only mentioned once it ha
 precision_option = click.option(
     "--precision", type=click.Choice(PRECISIONS), help="By default exact: the model's own types."
 )
+threads_option = click.option("--threads", type=int, default=0, help="By default, one for each core.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Write only JSON to standard output.")
 
 

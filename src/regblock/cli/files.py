@@ -1,8 +1,6 @@
-"""Files that commands write. None replaces something that the command reads, or is ever left half written."""
+"""Files that commands write. None replaces something that the command reads."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from regblock.errors import InputError
@@ -15,11 +13,3 @@ def check_destination(output: Path, read: Sequence[str]) -> None:
     files = [Path(name) for each in read for name in (each, each.partition("=")[2])]
     if output.exists() and any(file.is_file() and file.samefile(output) for file in files):
         raise InputError(f"{output} is also read by this command; choose another file to write")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, whose file takes the place of `path` once the block has ended normally."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        yield Path(folder, path.name)
-        Path(folder, path.name).replace(path)

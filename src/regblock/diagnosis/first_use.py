@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from regblock.dtypes import Array, DType
+from regblock.accuracy import relative_error
+from regblock.dtypes import DType
 from regblock.errors import CrashError, TargetError
 from regblock.runtime.cpu import detect
 from regblock.runtime.device import Device, choose_device, requested_target, usable_targets
@@ -17,14 +18,6 @@ from regblock.toolchain import cache
 
 TOLERANCE = 1e-4
 _ROWS, _DEPTH, _COLUMNS = 27, 37, 131  # whole tiles and edges, on every target
-
-
-def relative_error(actual: Array, expected: Array) -> float:
-    """The largest difference, over the largest magnitude. A wrong shape or a NaN is an infinite error."""
-    if actual.shape != expected.shape:
-        return np.inf
-    difference = np.abs(actual.astype(np.float64) - expected).max() / np.abs(expected.astype(np.float64)).max()
-    return float(np.nan_to_num(difference, nan=np.inf, posinf=np.inf))
 
 
 def isolated(device: Device) -> Device:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from onnx.reference import ReferenceEvaluator
 
+from regblock.accuracy import relative_error
 from regblock.compiler.models import compile_model
 from regblock.diagnosis.cases import CASES, Case
-from regblock.diagnosis.first_use import isolated, relative_error
+from regblock.diagnosis.first_use import isolated
 from regblock.errors import CrashError
 from regblock.frontend.loading import Model
 from regblock.progress import stage

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
+from regblock.accuracy import element_errors
 from regblock.dtypes import Array, DType
 from regblock.errors import UnsupportedError
 from regblock.executable import Executable
@@ -123,11 +124,7 @@ def _measure(actual: Array, expected: Array, tolerance: float) -> tuple[str, flo
     if actual.dtype.kind != "f":
         bad, error = actual != expected, None
     else:
-        wide, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0)) or 1.0
-        with np.errstate(invalid="ignore"):
-            is_same = (wide == wanted) | (np.isnan(wide) & np.isnan(wanted))
-            errors = np.where(is_same, 0, np.nan_to_num(np.abs(wide - wanted) / scale, nan=np.inf, posinf=np.inf))
+        errors = element_errors(actual, expected)
         error = float(errors.max(initial=0))
         bad = (errors == error) & (error > max(tolerance, 8 * float(np.finfo(actual.dtype).eps)))
         error = error if np.isfinite(error) else None

@@ -11,7 +11,6 @@ from regblock.executable import variant_for
 from regblock.frontend.importer import import_model
 from regblock.graph.core import Graph
 from regblock.graph.layout import layout_of
-from regblock.lang import Tile
 from regblock.lower.fusion import Lazy
 from regblock.lower.plan import Enter, Leave, Plan, Read, Step, Stored
 from regblock.progress import stage
@@ -85,19 +84,14 @@ def _step(step: Step, layouts: Mapping[int, str]) -> Record:
     functions = [each.function for lazy in leaves(step, Lazy) for each in lazy.program.instructions]
     return {
         "kind": "step",
-        "kernel": step.kernel.__name__.strip("_"),
+        "kernel": step.name,
         "term": step.term,
         "conditional": step.condition is not None,
-        "origins": list(dict.fromkeys(filter(None, step.origins))),
-        "tiles": list(dict.fromkeys(map(_tile, leaves(step, Tile)))),
+        "origins": step.nodes,
+        "tiles": list(dict.fromkeys(f"{tile.size} {tile.instruction.dtype}" for tile in step.tiles)),
         "fused": [name for name in functions if name not in _SOURCES],
         "operands": [_operand(each, layouts) for each in dict.fromkeys(leaves(step, Stored)) if each.buffer],
     }
-
-
-def _tile(tile: Tile) -> str:
-    lanes, vectors = tile.instruction.lanes.static_count, tile.panels * tile.vectors
-    return f"{tile.rows}x{vectors * lanes if lanes else f'{vectors}VL'} {tile.instruction.dtype}"
 
 
 def _listed(shape: Shape) -> list[Extent | str]:

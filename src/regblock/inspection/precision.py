@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from regblock.accuracy import relative_error
 from regblock.dtypes import Array, DType
 from regblock.executable import Executable
 from regblock.progress import stage
@@ -29,14 +30,11 @@ class Drift:
 
 
 def drift(name: str, actual: Array, exact: Array) -> Drift:
-    is_finite = np.isfinite(exact)
-    special, special_due = (np.where(np.isfinite(each), 0, each) for each in (actual, exact))
-    if not np.array_equal(special, special_due, equal_nan=True):
+    if (error := relative_error(actual, exact)) == np.inf:
         return Drift(name, None, None)
-    ours, theirs = (each[is_finite].astype(np.float64) for each in (actual, exact))
-    error = np.abs(ours - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1)
+    ours, theirs = (each[np.isfinite(exact)].astype(np.float64) for each in (actual, exact))
     lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
-    return Drift(name, float(error), float(ours @ theirs / lengths) if lengths else None)
+    return Drift(name, error, float(ours @ theirs / lengths) if lengths else None)
 
 
 def against_exact(source: Source, lowered: Device, exact: Device, feed: Mapping[str, Array]) -> list[Drift]:

@@ -107,6 +107,12 @@ class Tile(Static):
     early: tuple[str, ...] = ()
 
     @property
+    def size(self) -> str:
+        """For reports: rows by columns, which are in units of VL where the hardware decides the vector length."""
+        vectors, lanes = self.panels * self.vectors, self.instruction.lanes.static_count
+        return f"{self.rows}x{vectors * lanes if lanes else f'{vectors}VL'}"
+
+    @property
     def packs_left(self) -> bool:
         return self.instruction.left_rows > 1
 

@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeAlias
 from regblock.dtypes import DType
 from regblock.graph.core import Tensor
 from regblock.graph.movement import View
-from regblock.lang import Lanes, Value
+from regblock.lang import Lanes, Tile, Value
 from regblock.shapes import strides
 from regblock.shapes.extents import product
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Atom, Extent, Shape
-from regblock.trees import leaves
+from regblock.trees import Static, leaves
 
 # The terms of T_request. Weight preparation is a plan of its own.
 Term: TypeAlias = Literal["prepare_inputs", "compute", "restore_outputs", "fallbacks"]
@@ -87,6 +87,20 @@ class Step:
     origins: tuple[str, ...]
     term: Term = "compute"
     condition: Callable[[], Value] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__.strip("_")
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, self.origins)))
+
+    @property
+    def tiles(self) -> list[Tile]:
+        """A product has a second, for one row. Attention's is among its settings."""
+        held = (getattr(each, "tile", each) for each in leaves(self.arguments, Static))
+        return [each for each in held if isinstance(each, Tile)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regblock.diagnosis.first_use import relative_error
+from regblock.accuracy import relative_error
 from regblock.dtypes import Array
 from regblock.errors import InputError
 from regblock.profiling.timing import interleave, speed_up

@@ -1,20 +1,19 @@
 """One record for each step of an instrumented plan."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from regblock.dtypes import Array
-from regblock.lang import Tile
 from regblock.lang.tally import Field
 from regblock.lower.fusion import Lazy
 from regblock.lower.instrument import Recording
-from regblock.lower.plan import Step, buffers_of
+from regblock.lower.plan import Step, Term, buffers_of
 from regblock.shapes.extents import nominal
-from regblock.trees import Static, leaves
+from regblock.trees import leaves
 
-TERMS = ("prepare_inputs", "compute", "restore_outputs", "fallbacks")
+TERMS: tuple[str, ...] = get_args(Term)
 
 
 def _converting_share(tables: Array) -> Array:
@@ -27,17 +26,6 @@ def term_seconds(recording: Recording, tables: Array) -> dict[str, Array]:
     packing = elapsed * _converting_share(tables) * (terms == "compute")
     seconds = {term: ((elapsed - packing) * (terms == term)).sum(axis=1) for term in TERMS}
     return seconds | {"prepare_inputs": seconds["prepare_inputs"] + packing.sum(axis=1)}
-
-
-def tile_of(step: Step) -> str | None:
-    """Rows by columns, or by vectors where the hardware decides their length. A product has a second, for one row."""
-
-    def size(tile: Tile) -> str:
-        vectors, lanes = tile.panels * tile.vectors, tile.instruction.lanes.static_count
-        return f"{tile.rows}x{vectors}v" if lanes is None else f"{tile.rows}x{vectors * lanes}"
-
-    held = [getattr(each, "tile", each) for each in leaves(step.arguments, Static)]
-    return "/".join(dict.fromkeys(size(each) for each in held if isinstance(each, Tile))) or None
 
 
 def _weight_bytes(recording: Recording, step: Step, weights: Sequence[Array]) -> tuple[int, int, int]:
@@ -70,9 +58,9 @@ def step_records(
         is_conversion = term in ("prepare_inputs", "restore_outputs")
         record: dict[str, Any] = {
             "step": number,
-            "nodes": [origin for origin in dict.fromkeys(step.origins) if origin],
-            "implementation": step.kernel.__name__.strip("_"),
-            "tile": tile_of(step),
+            "nodes": step.nodes,
+            "implementation": step.name,
+            "tile": "/".join(dict.fromkeys(tile.size for tile in step.tiles)) or None,
             "term": term,
             "calls": counts[Field.CALLS],
             "operations": counts[Field.OPERATIONS],

@@ -1,5 +1,6 @@
 """Times calls side by side, so that a noisy machine slows them alike."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ import numpy as np
 
 _FEWEST_ROUNDS = 5
 _MOST_CALLS_PER_BURST = 200
+_SAMPLE_SECONDS = 0.01
 
 
 @dataclass
@@ -28,6 +30,22 @@ class Timings:
         return sum(map(len, self.rounds))
 
 
+def _repeated(call: Callable[[], object], seconds: float, most_calls: float = math.inf) -> list[float]:
+    """The time of each call, until they add up to `seconds`. There is at least one."""
+    times: list[float] = []
+    while not times or (seconds > 0 and len(times) < most_calls):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        seconds -= times[-1]
+    return times
+
+
+def least_seconds(call: Callable[[], object]) -> float:
+    """The least of a few runs, which is the one least disturbed."""
+    return min(_repeated(call, _SAMPLE_SECONDS))
+
+
 def interleave(calls: Sequence[Callable[[], object]], seconds: float, burst: float, settle: float = 0) -> list[Timings]:
     """The calls take turns for about `seconds`, each repeating for `burst` seconds, or at least once.
 
@@ -39,12 +57,7 @@ def interleave(calls: Sequence[Callable[[], object]], seconds: float, burst: flo
             if settle:
                 time.sleep(settle)
                 call()
-            times: list[float] = []
-            while not times or (sum(times) < burst and len(times) < _MOST_CALLS_PER_BURST):
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-            timing.rounds.append(times)
+            timing.rounds.append(_repeated(call, burst, _MOST_CALLS_PER_BURST))
     return timings
 
 

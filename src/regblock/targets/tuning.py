@@ -4,11 +4,11 @@ import fcntl
 import json
 import os
 import shutil
-import tempfile
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from regblock.atomic import replacing
 from regblock.errors import InputError
 from regblock.targets.records import KIB, Record, record_for_core
 from regblock.targets.registry import listing
@@ -143,12 +143,11 @@ def remember(path: Path, model: str, target: str, tuning: Tuning | Costs, note: 
         fcntl.flock(folder, fcntl.LOCK_EX)
         document = read_file(path)
         document["cpus"].setdefault(model, {})[listing(target).name] = asdict(tuning) | {"note": note}
-        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as private:
-            with open(temporary := Path(private, path.name), "w", encoding="utf-8") as stream:
+        with replacing(path) as temporary:
+            with open(temporary, "w", encoding="utf-8") as stream:
                 print(json.dumps(document, indent=2, ensure_ascii=False), file=stream, flush=True)
                 os.fsync(stream.fileno())
             if path.exists():
                 shutil.copymode(path, temporary)
-            temporary.replace(path)
     finally:
         os.close(folder)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from regblock.analysis.tune.workloads import SHAPES, least_seconds, operands, product_calls
+from regblock.analysis.tune.workloads import SHAPES, operands, product_calls
 from regblock.errors import ToolchainError
+from regblock.profiling.timing import least_seconds
 from regblock.runtime.device import Device
 
 _THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")

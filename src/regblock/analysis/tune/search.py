@@ -11,9 +11,10 @@ from typing import Any
 from regblock.analysis.tiles.choice import Choice, default_choice, ranked
 from regblock.analysis.tiles.source import tile_source
 from regblock.analysis.tiles.study import k_loop
-from regblock.analysis.tune.workloads import Products, Trial, least_seconds
+from regblock.analysis.tune.workloads import Products, Trial
 from regblock.compiler.graphs import target_of
 from regblock.errors import ToolchainError
+from regblock.profiling.timing import least_seconds
 from regblock.progress import stage
 from regblock.runtime.device import Device
 from regblock.targets.records import KIB

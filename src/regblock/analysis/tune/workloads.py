@@ -1,13 +1,12 @@
 """What candidates are checked and timed on: a spread of products, or a model."""
 
 import functools
-import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from regblock.accuracy import relative_error
 from regblock.compiler.graphs import compile_graph
 from regblock.compiler.models import compile_model
 from regblock.compiler.products import pack_graph, product_graph
@@ -24,7 +23,6 @@ Shape = tuple[int, int, int]
 # M, K and N: decoding, a short and a long sequence, a deep product, and a convolution's.
 SHAPES: tuple[Shape, ...] = ((1, 1024, 2048), (12, 768, 768), (128, 384, 1536), (256, 2048, 512), (784, 576, 64))
 _RAGGED: tuple[Shape, ...] = ((1, 67, 531), (37, 1031, 203), (5, 3, 7))
-_SAMPLE_SECONDS = 0.01
 _MODEL_TOLERANCE = 1e-3  # of an output's largest magnitude: sums in another order, through every layer
 
 
@@ -35,15 +33,6 @@ def operands(shape: Shape) -> tuple[Array, Array, Array]:
     random = np.random.default_rng(shape)
     a, b = (random.integers(-8, 9, size).astype(np.float32) for size in ((rows, depth), (depth, columns)))
     return a, b, np.einsum("mk,kn->mn", a, b)  # BLAS would leave threads spinning beside ours
-
-
-def least_seconds(call: Callable[[], object]) -> float:
-    """The least of a few runs, which is the one least disturbed."""
-    least, end = math.inf, time.perf_counter() + _SAMPLE_SECONDS
-    while (start := time.perf_counter()) < end or least == math.inf:
-        call()
-        least = min(least, time.perf_counter() - start)
-    return least
 
 
 @dataclass(frozen=True)
@@ -103,8 +92,5 @@ class Model(Products):
 
 
 def _agree(actual: Array, expected: Array) -> bool:
-    if actual.shape != expected.shape:
-        return False
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return bool(np.allclose(actual, expected, rtol=0, atol=_MODEL_TOLERANCE * scale, equal_nan=True))
+    """An output of zeros has no magnitude to allow a share of."""
+    return relative_error(actual, expected) <= (_MODEL_TOLERANCE if expected.any() else 0)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
+from regblock.atomic import replacing
 from regblock.cli.arrays import dimension_option, feed_for, input_option
-from regblock.cli.console import json_option, precision_option, print_json, printable
-from regblock.cli.files import check_destination, replacing
+from regblock.cli.console import json_option, precision_option, print_json, printable, threads_option
+from regblock.cli.files import check_destination
 from regblock.errors import InputError
 from regblock.opening import open_model
 from regblock.options import SessionOptions
@@ -31,7 +32,7 @@ _FILE = click.Path(path_type=Path)
 @click.option("--against", type=click.Choice(PEERS), help="Race this engine, turn by turn.")
 @click.option("--target", default="native", help="The instruction set. Under QEMU, instructions are counted.")
 @precision_option
-@click.option("--threads", type=int, default=0, help="By default, one for each core.")
+@threads_option
 @click.option("--pin-threads", is_flag=True, help="Give each worker a core of its own.")
 @click.option("--seconds", type=float, default=2.0, show_default=True, help="About how long to measure for.")
 @click.option("--steps", type=click.IntRange(0), default=12, show_default=True, help="How many steps to list.")
@@ -67,7 +68,7 @@ def command(
     source, device = open_model(content, options)
     if trace is not None and device.launcher is not None:
         raise InputError(f"target {device.target} is emulated here, and a trace would show emulated time")
-    feed = feed_for(source.inputs, inputs, dimensions)
+    feed = feed_for(source, inputs, dimensions)
     record = InferenceSession(content, options).profile(feed, seconds, against)
     record |= {"model": model or f"matmul {matmul}", "sample_inputs": not inputs}
     for path, render in ((html, page), (trace, lambda record: json.dumps(trace_events(record)))):

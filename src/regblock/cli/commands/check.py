@@ -11,7 +11,6 @@ from regblock.cli.console import json_option, precision_option, print_json, prin
 from regblock.diagnosis.accelerator import check_accelerator
 from regblock.diagnosis.kernels import check_kernels
 from regblock.errors import InputError
-from regblock.feeds import checked_feed
 from regblock.opening import open_model
 from regblock.options import SessionOptions
 from regblock.runtime import nnpa
@@ -56,7 +55,7 @@ def _check_model(
     from regblock.inspection.precision import against_exact
 
     source, device = open_model(model, options)
-    feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
+    feed = feed_for(source, inputs, dimensions)
     drifts = []
     if (precision := device.settings.precision) != "exact" and source.built is None:
         on_cpu = listing(device.target).accelerates or device.target

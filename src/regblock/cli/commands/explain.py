@@ -8,7 +8,6 @@ import click
 
 from regblock.cli.arrays import dimension_option, feed_for, input_option
 from regblock.cli.console import json_option, precision_option, print_json, printable
-from regblock.feeds import checked_feed
 from regblock.opening import open_model
 from regblock.options import SessionOptions
 
@@ -84,11 +83,7 @@ def command(
     from regblock.inspection.plans import explain
 
     source, device = open_model(model, SessionOptions(target=target, precision=precision))
-    report = explain(
-        source,
-        device,
-        lambda: checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable),
-    )
+    report = explain(source, device, lambda: feed_for(source, inputs, dimensions))
     if as_json:
         return print_json(report)
     click.echo("\n".join(map(printable, _lines(report))))

@@ -9,10 +9,9 @@ from pathlib import Path
 import click
 
 from regblock.cli.arrays import dimension_option, feed_for, input_option, write_outputs
-from regblock.cli.console import json_option, precision_option, print_json, printable
+from regblock.cli.console import json_option, precision_option, print_json, printable, threads_option
 from regblock.cli.files import check_destination
 from regblock.executable import Executable
-from regblock.feeds import checked_feed
 from regblock.opening import open_model
 from regblock.options import SessionOptions
 from regblock.progress import stage
@@ -27,7 +26,7 @@ from regblock.runtime.native import checked_threads
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE.npz", help="Where to write the outputs.")
 @click.option("--target", default="native", help="The instruction set. One of another architecture runs under QEMU.")
 @precision_option
-@click.option("--threads", type=int, default=0, help="By default, one for each core.")
+@threads_option
 @json_option
 def command(
     model: str,
@@ -41,7 +40,7 @@ def command(
 ) -> None:
     """Run MODEL, an .onnx file, a built folder or hf:OWNER/REPO/PATH, once."""
     source, device = open_model(model, SessionOptions(target=target, precision=precision))
-    feed = checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, source.overridable)
+    feed = feed_for(source, inputs, dimensions)
     if output is not None:
         check_destination(output, [model, *inputs])
     executable = Executable(source, device, checked_threads(threads))

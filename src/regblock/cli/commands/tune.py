@@ -37,7 +37,7 @@ def _workload(model: str | None, inputs: Sequence[str], dimensions: Sequence[str
     source = Source(model)
     if source.built:
         raise InputError(f"{model} is already built; tune its .onnx file, and build again with --tuning")
-    return Model(threads, source, checked_feed(feed_for(source.inputs, inputs, dimensions), source.inputs, ()))
+    return Model(threads, source, checked_feed(feed_for(source, inputs, dimensions), source.inputs, ()))
 
 
 def _check_writable(path: Path) -> None:
