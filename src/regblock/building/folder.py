@@ -29,7 +29,6 @@ from regblock.toolchain.architectures import Architecture
 from regblock.variants import NeedsValues, Variant
 
 OLDEST_GLIBC = "2.28"  # see toolchain/linker.py
-MOST_AXES = 32  # as in regblock.h
 _VARIANTS = {"usual": Variant(), "general": Variant(optimistic=False)}
 
 
@@ -133,8 +132,6 @@ def build_folder(source: Source, devices: Sequence[Device], destination: Path) -
         for device in devices:
             entry = contents.add(device)
         outputs = [replace(port, name=each.name) for each, port in zip(source.outputs, entry.outputs, strict=True)]
-        if deep := [port.name for port in (*entry.inputs, *outputs) if port.rank > MOST_AXES]:
-            raise UnsupportedError(f"{deep[0]!r} has more than the {MOST_AXES} axes that a build allows")
         targets = [_target_facts(device) for device in devices]
         with stage("Writing the folder"):
             programs = _write_data(folder, architecture, contents)

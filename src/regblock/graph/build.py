@@ -196,6 +196,10 @@ minimum, maximum, select = (partial(apply, name) for name in ("minimum", "maximu
 less, less_equal, equal = (partial(apply, name) for name in ("less", "less_equal", "equal"))
 
 
+def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return make(Map("cast", dtype), x)
 

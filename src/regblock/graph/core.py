@@ -16,7 +16,7 @@ from regblock.shapes.extents import at_most, product, symbol
 from regblock.shapes.guards import Constraints, Guard
 from regblock.shapes.polynomial import Atom, Bounds, Extent, Shape, bounds
 
-MAXIMUM_RANK = 16
+MAXIMUM_RANK = 16  # at most REGBLOCK_MOST_AXES, of runtime/c/built/regblock.h
 MOST_ELEMENTS = 2**56
 
 

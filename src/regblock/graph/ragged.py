@@ -79,5 +79,5 @@ class Rows:
         """The row that is nearest to each place, and whether it is that place itself."""
         offset, start, count = (build.gather(build.index_axis(self.table, 1, field), [sequence]) for field in range(3))
         within = build.subtract(position, start)
-        nearest = build.minimum(build.maximum(within, 0), build.subtract(count, 1))
+        nearest = build.clamp(within, 0, build.subtract(count, 1))
         return build.add(offset, nearest), build.equal(within, nearest)

@@ -12,17 +12,13 @@ from regblock.shapes.polynomial import Extent
 _FARTHEST = 2.0**30  # keeps the conversion of a coordinate to an index defined
 
 
-def clamp(x: Tensor, low: build.Operand, high: build.Operand) -> Tensor:
-    return build.minimum(build.maximum(x, low), high)
-
-
 def counting(count: Extent, axis: int, rank: int, dtype: DType = DType.int64) -> Tensor:
     """0, 1, 2 and so on along one of `rank` axes."""
     return build.cast(build.iota(build.with_extent((1,) * rank, axis, count), axis), dtype)
 
 
 def as_index(whole: Tensor) -> Tensor:
-    return build.cast(clamp(whole, -_FARTHEST, _FARTHEST), DType.int64)
+    return build.cast(build.clamp(whole, -_FARTHEST, _FARTHEST), DType.int64)
 
 
 def is_inside(index: Tensor, size: Extent) -> Tensor:
@@ -32,7 +28,7 @@ def is_inside(index: Tensor, size: Extent) -> Tensor:
 def nearest_inside(index: Tensor, size: Extent) -> Tensor:
     is_impossible = extents.minimum(extents.equal(size, 0), extents.less(0, index.size))
     constraints().require(1 - is_impossible, "an empty image can't be sampled")
-    return clamp(index, 0, size - 1)
+    return build.clamp(index, 0, size - 1)
 
 
 def neighbours(coordinate: Tensor, radius: Extent, axis: int) -> tuple[Tensor, Tensor]:

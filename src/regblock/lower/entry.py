@@ -135,7 +135,7 @@ class _Tracer:
         if step.condition is not None:
             with when(step.condition()):
                 return self.trace_step(replace(step, condition=None), self.binder())
-        self.begin(step, ", ".join(dict.fromkeys(filter(None, step.origins))), binder)
+        self.begin(step, ", ".join(step.nodes), binder)
         step.kernel(*binder.bind(step.arguments))
 
     def trace_read(self, read: Read, binder: Binder) -> None:

@@ -53,13 +53,17 @@ class Lazy:
         return sum(operand.buffer is not None for operand in self.operands)
 
     @property
+    def gathers(self) -> bool:
+        return any(each.function == "take" for each in self.program.instructions)
+
+    @property
     def is_outer(self) -> bool:
         """Whether it is cheap, and larger than all that it reads: storing it costs more than computing it again."""
 
         def repeats(operand: Stored) -> bool:
             return any(extent != 1 and stride == 0 for extent, stride in zip(self.shape, operand.strides, strict=True))
 
-        is_cheap = self.cost <= _OUTER_COST and all(each.function != "take" for each in self.program.instructions)
+        is_cheap = self.cost <= _OUTER_COST and not self.gathers
         return is_cheap and not self.stored and all(repeats(operand) for operand in self.operands if operand.buffer)
 
     def attributed(self, origin: str) -> Lazy:

@@ -10,6 +10,7 @@ from pathlib import Path
 from regblock.errors import ToolchainError
 from regblock.runtime import support
 from regblock.runtime.native import run_time
+from regblock.toolchain import emulator
 from regblock.toolchain.architectures import Architecture
 
 
@@ -56,8 +57,6 @@ def detect(library: Path | None = None) -> Cpu:
 def detect_emulated(architecture: Architecture, launcher: tuple[str, ...]) -> Cpu:
     done = subprocess.run([*launcher, support.prober(architecture)], capture_output=True)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()
-        if architecture.loader in said:
-            said += f". Set QEMU_LD_PREFIX to a folder that holds {architecture.name} glibc"
+        said = emulator.complaint(done.stderr, architecture)
         raise ToolchainError(f"the emulated {architecture.name} CPU didn't start (status {done.returncode}): {said}")
     return Report.from_buffer_copy(done.stdout).read()

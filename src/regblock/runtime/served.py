@@ -18,6 +18,7 @@ from regblock.locks import ProcessLock
 from regblock.runtime import support
 from regblock.runtime.native import usable_cores
 from regblock.runtime.program import EntryPoint, Port, Program, Status
+from regblock.toolchain import emulator
 from regblock.toolchain.architectures import Architecture
 
 
@@ -80,10 +81,8 @@ class ServedProgram(Program):
     def _failure(self) -> ToolchainError:
         status = self._process.wait()
         self._errors.seek(0)
-        said = self._errors.read().decode(errors="replace").strip()
+        said = emulator.complaint(self._errors.read(), self._architecture)
         ending = signal.Signals(-status).name if status < 0 else f"status {status}"
-        if self._architecture.loader in said:
-            said += f". Set QEMU_LD_PREFIX to a folder that holds {self._architecture.name} glibc"
         kind = CrashError if ending in ("SIGILL", "SIGSEGV", "SIGBUS", "SIGFPE") else ToolchainError
         return kind(f"the {self._architecture.name} process ended with {ending}" + f": {said}" * bool(said))
 

@@ -20,3 +20,10 @@ def command(architecture: Architecture) -> list[str]:
     cross_root = Path("/usr", architecture.triple)  # where Debian's libc6-ARCH-cross puts glibc
     has_root = "QEMU_LD_PREFIX" not in os.environ and Path(f"{cross_root}{architecture.loader}").exists()
     return [program, "-cpu", cpu, *(["-L", str(cross_root)] if has_root else [])]
+
+
+def complaint(errors: bytes, architecture: Architecture) -> str:
+    """What a program that failed wrote to standard error, with the fix if its loader is what was missing."""
+    said = errors.decode(errors="replace").strip()
+    fix = f". Set QEMU_LD_PREFIX to a folder that holds {architecture.name} glibc"
+    return said + fix if architecture.loader in said else said

@@ -22,7 +22,7 @@ def _reflected(index: Tensor, size: Extent) -> Tensor:
 
 # For each mode of Pad, the index inside an axis of `size` that stands for one outside it.
 _INSIDE: dict[str, Callable[[Tensor, Extent], Tensor]] = {
-    "edge": lambda index, size: build.minimum(build.maximum(index, 0), size - 1),
+    "edge": lambda index, size: build.clamp(index, 0, size - 1),
     "wrap": modulo,
     "reflect": _reflected,
 }

@@ -47,7 +47,7 @@ def pool_regions(x: Tensor, rois: Tensor, pooled_shape: Sequence[int], spatial_s
         number = build.cast(build.iota((bins,) * 6, 2 + axis), DType.float32)
         low = build.add(start, _floor(build.multiply(number, width)))
         high = build.subtract(start, _floor(build.multiply(build.subtract(-1, number), width)))
-        low, high = (build.minimum(build.maximum(build.cast(edge, DType.int64), 0), size) for edge in (low, high))
+        low, high = (build.clamp(build.cast(edge, DType.int64), 0, size) for edge in (low, high))
         (taps,) = extents_of(build.maximum(build.reduce_axes("maximum", build.subtract(high, low), range(6)), 1), SIZES)
         pixel = build.minimum(build.add(low, build.iota((taps,) * 6, 4 + axis)), build.subtract(high, 1))
         position.append(build.maximum(pixel, 0))

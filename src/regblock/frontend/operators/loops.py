@@ -34,7 +34,7 @@ def loop(
 ) -> list[Value]:
     trips: Extent = extents.LARGEST_EXTENT
     if count is not None:
-        clamped = build.minimum(build.maximum(scalar(count, DType.int64, "the trip count"), 0), trips)
+        clamped = build.clamp(scalar(count, DType.int64, "the trip count"), 0, trips)
         (trips,) = build.to_extents(clamped, (0, extents.LARGEST_EXTENT))
     if len(body.output) <= len(initial):
         raise ModelError(f"the body gives {len(body.output)} outputs, but carries {len(initial) + 1} values")

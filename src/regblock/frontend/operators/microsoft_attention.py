@@ -203,7 +203,7 @@ def _cache(past: Optional, new: Tensor, starts: Tensor, length: Extent) -> Tenso
 
     def rows(first: Extent, count: Extent, old: Optional) -> Tensor:
         index = build.subtract(build.add(_position(count, 2), first), starts)
-        nearest = build.minimum(build.maximum(index, 0), new.shape[2] - 1)
+        nearest = build.clamp(index, 0, new.shape[2] - 1)
         taken = build.gather(new, [nearest if axis == 2 else build.iota(new.shape, axis) for axis in range(4)])
         fresh = build.select(build.equal(index, nearest), taken, 0)
         return fresh if old is None else build.select(build.less(index, 0), old, fresh)

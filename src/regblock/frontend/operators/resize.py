@@ -144,7 +144,7 @@ def _filtered(x: Tensor, kernel: _Filter, axes: dict[int, tuple[_Stretch, Tensor
     for axis in sorted(axes, reverse=not shrinks):
         result = kernel.applied(result, axis, *axes[axis])
     if not x.dtype.is_float:
-        result = sampling.clamp(build.apply("round", result), *x.dtype.limits)
+        result = build.clamp(build.apply("round", result), *x.dtype.limits)
     return build.cast(result, x.dtype)
 
 

@@ -106,7 +106,7 @@ def align_regions(
         # A region with fewer samples than the most repeats its last one, which a mean then leaves out.
         within = build.divide(build.add(build.minimum(sample, build.subtract(samples, 1)), 0.5), samples)
         coordinate = build.add(start, build.multiply(build.add(counting(bins, 5 + axis, 8, dtype), within), width))
-        index, distance = sampling.neighbours(sampling.clamp(coordinate, 0, size - 1), 1, axis)
+        index, distance = sampling.neighbours(build.clamp(coordinate, 0, size - 1), 1, axis)
         conditions = (
             build.less_equal(-1, coordinate),
             build.less_equal(coordinate, size),

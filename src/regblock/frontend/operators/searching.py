@@ -101,9 +101,7 @@ def non_maximum_suppression(
     keys = sorting_keys(build.cast(scores, DType.float32), descending=True)
     if least_score is not None:
         keys = build.select(build.less(build.reshape(least_score, ()), scores), keys, 2**32 - 1)
-    (limit,) = (
-        (0,) if most is None else extents_of(build.minimum(build.maximum(most, 0), extents.LARGEST_EXTENT), SIZES)
-    )
+    (limit,) = (0,) if most is None else extents_of(build.clamp(most, 0, extents.LARGEST_EXTENT), SIZES)
     threshold = build.cast(build.reshape(build.as_tensor(most_overlap or 0.0, DType.float32), ()), DType.float32)
     chosen = make(Suppress(extents.minimum(limit, count)), keys, corners, threshold)
     offsets = true_offsets(build.less_equal(0, chosen))

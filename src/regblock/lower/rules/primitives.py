@@ -10,7 +10,7 @@ from regblock.kernels.maps import write_numbers
 from regblock.kernels.reductions import reduce_columns, reduce_rows
 from regblock.lower.fusion import Lazy, combine
 from regblock.lower.lowering import Lowering, lowers
-from regblock.lower.order import keeps_innermost, order_of, reading_order
+from regblock.lower.order import keeps_innermost, order_of, permutation, reading_order
 from regblock.lower.plan import Buffer, Stored
 from regblock.shapes import strides
 from regblock.shapes.polynomial import Extent, Shape
@@ -64,17 +64,13 @@ def _take(lowering: Lowering, tensor: Tensor, operation: Take) -> Lazy:
     )
 
 
-def _gathers(lazy: Lazy) -> bool:
-    return any(each.function == "take" for each in lazy.program.instructions)
-
-
 @lowers(View)
 def _view(lowering: Lowering, tensor: Tensor, view: View) -> Lazy:
     (source,) = tensor.inputs
     lazy = lowering.values[source]
     is_repeated = view.repeats and (lazy.loads or lazy.cost > _INDEX_ARITHMETIC_COST)
     is_last_chance_to_fuse = lowering.can_fuse(lazy) and not lowering.can_fuse(lazy.viewed(view))
-    is_turned_gather = _gathers(lazy) and not keeps_innermost(
+    is_turned_gather = lazy.gathers and not keeps_innermost(
         view.shape, order_of(lowering.allocate(source.shape, source.dtype).viewed(view))
     )
     if is_repeated or is_turned_gather or (is_last_chance_to_fuse and not lazy.stored):
@@ -132,10 +128,7 @@ def _pad(lowering: Lowering, tensor: Tensor, operation: Pad) -> Lazy:
 def _reduce(lowering: Lowering, tensor: Tensor, operation: Reduce) -> Lazy:
     (source,) = tensor.inputs
     kept_axes = tuple(axis for axis in range(source.rank) if axis not in operation.axes)
-    order = kept_axes + operation.axes
-    lazy = lowering.values[source].viewed(
-        View.of_axes(source.shape, order, tuple(source.shape[axis] for axis in order))
-    )
+    lazy = lowering.values[source].viewed(permutation(source.shape, kept_axes + operation.axes))
     split = len(kept_axes)
     kept = strides.coalesce(lazy.shape[:split], [operand.strides[:split] for operand in lazy.operands])
     reduced = strides.coalesce(lazy.shape[split:], [operand.strides[split:] for operand in lazy.operands])
@@ -144,7 +137,7 @@ def _reduce(lowering: Lowering, tensor: Tensor, operation: Reduce) -> Lazy:
 
     def unit_strides(axis: int) -> int:
         """In a gather, a counter with a step of 1 stands for adjacent elements too."""
-        read = (operand for operand in merged.operands if operand.buffer or _gathers(merged))
+        read = (operand for operand in merged.operands if operand.buffer or merged.gathers)
         return sum(operand.strides[axis] == 1 for operand in read if operand.shape[axis] != 1)
 
     kernel = reduce_columns if unit_strides(len(kept) - 1) > unit_strides(-1) else reduce_rows
