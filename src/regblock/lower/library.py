@@ -39,10 +39,11 @@ class Generated:
 
 def generate(graph: Graph, machine: Machine, is_accelerated: bool = False) -> Generated:
     """In a plan that `is_accelerated`, whatever the CPU computes outside the regions counts as a fallback too."""
-    plans = {"run": instrumented(make_plan(graph, machine))}
-    for position, step in enumerate(plans["run"].actions if is_accelerated else ()):
+    plan = make_plan(graph, machine)
+    for position, step in enumerate(plan.actions if is_accelerated else ()):
         if isinstance(step, Step) and step.term == "compute" and step.condition is None:
-            plans["run"].actions[position] = replace(step, term="fallbacks")
+            plan.actions[position] = replace(step, term="fallbacks")
+    plans = {"run": instrumented(plan)}
 
     def preparing(tensors: list[Tensor]) -> Plan:
         lowered = make_plan(Graph((), tuple(tensors)), machine, prepares_weights=True)

@@ -51,7 +51,7 @@ def begin_region(
         support("zdnn_require", *shape)
 
 
-def end_region(weights: tuple[Strided, ...]) -> None:
+def end_region(weights: tuple[Pointer, ...]) -> None:
     """Naming the `weights` that were loaded for it makes them the plan's."""
     support("zdnn_end")
 

@@ -48,17 +48,12 @@ def _new(tensor: Tensor, layout: Sticks) -> tuple[Lazy, Any]:
     return Lazy.of(Stored.filling(buffer, tensor.shape)), _shaped(_Number(buffer), layout)
 
 
-def _flat(stored: Stored) -> Any:
-    """The address of a contiguous tensor."""
-    return Stored(stored.buffer, stored.offset, (), ())
-
-
 @lowers(Convert, when=lambda tensor: is_transformed(tensor) or is_transformed(tensor.inputs[0]))
 def _convert(lowering: Lowering, tensor: Tensor, operation: Convert) -> Lazy:
     (source,), origins = tensor.inputs, (tensor.origin,)
     if is_transformed(source):
         plain = lowering.allocate(source.shape, source.dtype)
-        lowering.step(origins, calls.from_sticks, _number(lowering, source), _flat(plain), term="restore_outputs")
+        lowering.step(origins, calls.from_sticks, _number(lowering, source), plain, term="restore_outputs")
     elif (stored := lowering.values[source].stored) and stored.is_contiguous:
         plain = stored
     else:
@@ -66,7 +61,7 @@ def _convert(lowering: Lowering, tensor: Tensor, operation: Convert) -> Lazy:
     if not is_transformed(tensor):
         return Lazy.of(plain)
     lazy, result = _new(tensor, sticks_of(tensor))
-    lowering.step(origins, calls.to_sticks, result, _flat(plain), term="prepare_inputs")
+    lowering.step(origins, calls.to_sticks, result, plain, term="prepare_inputs")
     return lazy
 
 
@@ -119,7 +114,7 @@ class _Splice:
 
     def __init__(self, lowering: Lowering, inputs: Sequence[Stored], results: Sequence[Stored], operators: int) -> None:
         self.lowering, self.places, self.operators = lowering, {"input": inputs, "output": results}, operators
-        self.loaded: list[Stored] = []
+        self.loaded: list[Buffer | None] = []
 
     def add(self, plan: Plan, condition: Callable[[], Value]) -> None:
         moved: dict[Buffer, Any] = {}
@@ -152,8 +147,8 @@ class _Splice:
         if buffer.kind != "weight":
             return buffer.index
         weight, loading = plan.weights[buffer.index], self.lowering.plan.loading
-        number, source = ~len(loading), _flat(self.lowering.weight(weight.inputs[0]))
-        self.loaded.append(source)
+        number, source = ~len(loading), self.lowering.weight(weight.inputs[0])
+        self.loaded.append(source.buffer)
         arguments = self.operators, _shaped(number, sticks_of(weight)), source
         loading.append(Step(calls.load_weight, arguments, (weight.origin,), "prepare_inputs"))
         return number
