@@ -9,7 +9,7 @@ from regblock.dtypes import Array
 from regblock.lang.tally import Field
 from regblock.lower.fusion import Lazy
 from regblock.lower.instrument import Recording
-from regblock.lower.plan import Step, Term, buffers_of
+from regblock.lower.plan import Step, Stored, Term, buffers_of
 from regblock.shapes.extents import nominal
 from regblock.trees import leaves
 
@@ -55,7 +55,8 @@ def step_records(
         rows = tables[:, number]
         counts = dict(zip(Field, rows[-1].tolist(), strict=True))
         logical, stored, read = _weight_bytes(recording, step, weights)
-        is_conversion = term in ("prepare_inputs", "restore_outputs")
+        moves_data = bool(leaves(step.arguments, Stored))  # the steps that begin and end a region move none
+        is_conversion = moves_data and term in ("prepare_inputs", "restore_outputs")
         record: dict[str, Any] = {
             "step": number,
             "nodes": step.nodes,
