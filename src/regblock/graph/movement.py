@@ -95,6 +95,14 @@ def known_through_views(tensor: Tensor) -> Array | None:
     return known(tensor)
 
 
+def unrepeated(tensor: Tensor) -> Tensor:
+    """With an extent of 1 along each axis on which it repeats."""
+    if not isinstance(view := tensor.operation, View):
+        return tensor
+    shape = tuple(size if any(s != 0 for s in step) else 1 for size, step in zip(view.shape, view.steps, strict=True))
+    return make(View(shape, view.start, view.steps), *tensor.inputs)
+
+
 def uniform(tensor: Tensor) -> Any:
     """The one number or extent that every element has, if that is known at compile time, or else None."""
     source = tensor.inputs[0] if isinstance(tensor.operation, View) else tensor

@@ -19,9 +19,10 @@ from regblock.offload import patterns
 from regblock.offload.costs import Prices
 from regblock.offload.regions import Group, Region, copied, origin_of
 from regblock.offload.reports import report_region
-from regblock.offload.sticks import Call, is_fixed, is_movement, is_transformed, typical
+from regblock.offload.sticks import Call, is_fixed, is_movement, is_transformed
 from regblock.offload.translation import Refusal, Translator
 from regblock.shapes import extents
+from regblock.shapes.extents import nominal
 from regblock.shapes.guards import Constraints
 from regblock.shapes.polynomial import Extent
 from regblock.zdnn import Accelerator
@@ -137,7 +138,7 @@ class _Placer:
         assert self.prices is not None
         for tensor in tensors:
             if (tensor, size) not in self._typical:
-                self._typical[tensor, size] = typical(self.prices.of(tensor), size)
+                self._typical[tensor, size] = nominal(self.prices.of(tensor), size)
         return sum(self._typical[tensor, size] for tensor in tensors)
 
     def _gain(self, group: Group, size: int) -> float:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from regblock import decisions
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert
-from regblock.offload.sticks import Call, is_fixed, is_transformed, sticks_of, typical
-from regblock.shapes.extents import NOMINAL_EXTENT, static
+from regblock.offload.sticks import Call, is_fixed, is_transformed, sticks_of
+from regblock.shapes.extents import NOMINAL_EXTENT, nominal, static
 
 
 def _sizes(tensor: Tensor) -> str:
     layout = sticks_of(tensor)
-    dimensions = " x ".join(str(typical(extent)) for extent in layout.dimensions)
-    logical, transformed = typical(tensor.size) * tensor.dtype.size, typical(layout.bytes)
+    dimensions = " x ".join(str(nominal(extent)) for extent in layout.dimensions)
+    logical, transformed = nominal(tensor.size) * tensor.dtype.size, nominal(layout.bytes)
     return f"{dimensions}, {logical:,} bytes logical and {transformed:,} transformed"
 
 

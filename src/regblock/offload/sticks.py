@@ -13,7 +13,7 @@ from regblock.graph.core import Operation, Tensor, in_order, make
 from regblock.graph.layout import Convert, Layout, RowMajor, layout_of
 from regblock.graph.movement import Concat, Reshape, View
 from regblock.graph.sources import Input
-from regblock.shapes import extents, strides
+from regblock.shapes import strides
 from regblock.shapes.extents import ceiling_divide, product
 from regblock.shapes.polynomial import Extent, Polynomial, Shape
 from regblock.trees import leaves
@@ -128,14 +128,6 @@ def is_fixed(tensor: Tensor) -> bool:
     return _FIXED[tensor]
 
 
-def compact(tensor: Tensor) -> Tensor:
-    """With an extent of 1 along each axis on which it repeats."""
-    if not isinstance(view := tensor.operation, View):
-        return tensor
-    shape = tuple(size if any(s != 0 for s in step) else 1 for size, step in zip(view.shape, view.steps, strict=True))
-    return make(View(shape, view.start, view.steps), *tensor.inputs)
-
-
 @dataclass(frozen=True)
 class Held:
     """A tensor whose axes, put in `order`, have the same row-major elements as `transformed`."""
@@ -190,11 +182,3 @@ def _traced(tensor: Tensor) -> tuple[Tensor, Shape] | None:
         return (inner[0], strides.contiguous(tensor.shape)) if is_whole else None
     moved = strides.reshaped(source.shape, inner[1], tensor.shape)
     return None if moved is None else (inner[0], moved)
-
-
-def typical(extent: Extent, size: int = extents.NOMINAL_EXTENT) -> int:
-    """The value when every symbol is `size`."""
-    names = {name for monomial in getattr(extent, "terms", ()) for atom in monomial for name in atom.symbols}
-    value = extents.substitute(extent, dict.fromkeys(names, size))
-    assert isinstance(value, int)
-    return value

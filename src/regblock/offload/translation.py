@@ -16,8 +16,8 @@ from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.core import Operation, Tensor, constraints, make
 from regblock.graph.layout import Convert
-from regblock.graph.movement import known_through_views
-from regblock.offload.sticks import Call, Sticks, compact, held, held_in_order, is_movement, restored
+from regblock.graph.movement import known_through_views, unrepeated
+from regblock.offload.sticks import Call, Sticks, held, held_in_order, is_movement, restored
 from regblock.shapes import extents
 from regblock.shapes.extents import product
 from regblock.shapes.polynomial import Extent, bounds
@@ -83,7 +83,7 @@ class Translator:
         """What `is_added` to something else may be too faint for DLFLOAT16."""
         self._check_limits(layout)
         if tensor not in self._peaks:
-            array = known_through_views(compact(tensor))
+            array = known_through_views(unrepeated(tensor))
             self._peaks[tensor] = 0 if array is None else float(np.maximum(array.max(initial=0), -array.min(initial=0)))
         if not (peak := self._peaks[tensor]) <= LARGEST or (0 < peak < FAINTEST and not is_added):
             raise Refusal(f"a constant of magnitude {peak:.2g} is outside the range of DLFLOAT16")

@@ -7,7 +7,7 @@ from regblock.graph import build
 from regblock.graph.arithmetic import Contract
 from regblock.graph.composites import Attention, Softmax
 from regblock.graph.core import Tensor, make
-from regblock.graph.movement import Reshape, View
+from regblock.graph.movement import Reshape, View, unrepeated
 from regblock.graph.rewrite import arguments, either_order, number, unscaled
 from regblock.graph.sources import Iota, constant
 from regblock.masks import HIDDEN
@@ -55,7 +55,7 @@ def _silenced_rows(weights: Tensor) -> tuple[Tensor, Tensor] | None:
     """For weights that are set to zero in whole rows: the flags of those rows, and the weights before."""
     match arguments(weights, "select"):
         case (condition, zero, others) if number(zero) == 0:
-            flags = _unrepeated(condition)
+            flags = unrepeated(condition)
             return (flags, others) if flags.shape[-1] == 1 else None
     return None
 
@@ -71,7 +71,7 @@ def tidy(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor.operation, Attention):
         return None
     queries, keys, values, *given = tensor.inputs
-    bias = [_unrepeated(each) for each in given]
+    bias = [unrepeated(each) for each in given]
     grouped = [_grouped(each) for each in (keys, values)]
     if not (grouped[0] and grouped[1]) or grouped[0].shape[:3] != grouped[1].shape[:3]:
         return make(tensor.operation, queries, keys, values, *bias)
@@ -92,23 +92,13 @@ def position_is_nonnegative(tensor: Tensor) -> Tensor | None:
     return None
 
 
-def _unrepeated(tensor: Tensor) -> Tensor:
-    view = tensor.operation
-    if not isinstance(view, View):
-        return tensor
-    shape = tuple(
-        1 if all(s == 0 for s in step) else extent for extent, step in zip(view.shape, view.steps, strict=True)
-    )
-    return make(View(shape, view.start, view.steps), *tensor.inputs)
-
-
 def _grouped(tensor: Tensor) -> Tensor | None:
     """The (batch, group, head, key, depth) view, in which heads repeat, that was reshaped to make `tensor`."""
     if not isinstance(tensor.operation, Reshape) or tensor.rank != 4:
         return None
     (source,) = tensor.inputs
     is_merged = source.rank == 5 and (source.shape[0], *source.shape[3:]) == (tensor.shape[0], *tensor.shape[2:])
-    return source if is_merged and source.shape[2] != 1 and _unrepeated(source).shape[2] == 1 else None
+    return source if is_merged and source.shape[2] != 1 and unrepeated(source).shape[2] == 1 else None
 
 
 def _without_nan_guard(weights: Tensor) -> Tensor:

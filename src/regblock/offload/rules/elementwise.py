@@ -8,10 +8,11 @@ from regblock.graph import build
 from regblock.graph.arithmetic import Map
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert
+from regblock.graph.movement import unrepeated
 from regblock.graph.rewrite import number
 from regblock.graph.sources import known
 from regblock.offload.patterns import InverseSquareRoot, LeakyRelu
-from regblock.offload.sticks import ByAddress, Call, Held, Sticks, compact, held, is_fixed, restored, sticks_of
+from regblock.offload.sticks import ByAddress, Call, Held, Sticks, held, is_fixed, restored, sticks_of
 from regblock.offload.translation import Refusal, Translator, offloads
 from regblock.shapes.extents import product
 from regblock.shapes.polynomial import Extent, Shape
@@ -54,7 +55,7 @@ class _Form:
     def one_row(self, operand: Tensor, stacks: Extent = 1) -> Tensor | None:
         """The operand as (stacks, columns), if all the rows of each stack are the same."""
         whole = build.transpose(operand, self.order)
-        small, axes = compact(whole), range(whole.rank + 1)
+        small, axes = unrepeated(whole), range(whole.rank + 1)
         for end in (axis for axis in axes if product(whole.shape[axis:]) == self.layout.columns):
             for start in (axis for axis in axes[: end + 1] if product(whole.shape[:axis]) == stacks):
                 if all(extent == 1 for extent in small.shape[start:end]):
@@ -64,7 +65,7 @@ class _Form:
 
 
 def _is_everywhere(tensor: Tensor, value: float) -> bool:
-    array = known(compact(tensor))
+    array = known(unrepeated(tensor))
     return array is not None and bool(np.all(array == value))
 
 

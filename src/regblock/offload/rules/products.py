@@ -6,9 +6,10 @@ from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Tensor
+from regblock.graph.movement import unrepeated
 from regblock.graph.sources import constant, known
 from regblock.offload.rules.elementwise import affine
-from regblock.offload.sticks import Sticks, compact, held_in_order, restored, sticks_of
+from regblock.offload.sticks import Sticks, held_in_order, restored, sticks_of
 from regblock.offload.translation import Translator, offloads
 from regblock.shapes.extents import product
 from regblock.shapes.polynomial import Extent
@@ -21,7 +22,7 @@ INT8_PEAK = 127
 
 def _unbatched(operand: Tensor) -> Tensor | None:
     """The one matrix that serves the whole batch."""
-    small = compact(operand)
+    small = unrepeated(operand)
     if any(extent != 1 for extent in small.shape[:-2]):
         return None
     return build.broadcast_to(build.reshape(small, small.shape[-2:]), operand.shape[-2:])

@@ -6,10 +6,10 @@ from regblock.graph import build
 from regblock.graph.composites import Attention, Normalize, Softmax
 from regblock.graph.core import Tensor, constraints, in_order, make
 from regblock.graph.layout import Convert
-from regblock.graph.movement import Reshape
+from regblock.graph.movement import Reshape, unrepeated
 from regblock.offload.patterns import LogSoftmax
 from regblock.offload.rules.elementwise import PRODUCTS
-from regblock.offload.sticks import Second, Sticks, compact, held_in_order, is_fixed, is_movement, restored, sticks_of
+from regblock.offload.sticks import Second, Sticks, held_in_order, is_fixed, is_movement, restored, sticks_of
 from regblock.offload.translation import Refusal, Translator, offloads
 from regblock.shapes.extents import product
 
@@ -26,7 +26,7 @@ def tamed(term: Tensor) -> Tensor:
     """
     if isinstance(term.operation, Reshape) and term.inputs[0].shape[-1:] == term.shape[-1:]:
         return make(term.operation, tamed(term.inputs[0]))
-    small = compact(term)
+    small = unrepeated(term)
     peak = build.reduce_axes("maximum", small, [-1])
     level = build.select(build.less(peak, _ABSORBING), build.as_tensor(_HIDDEN, term.dtype), 0)
     return build.broadcast_to(build.add(build.maximum(build.subtract(small, peak), _HIDDEN), level), term.shape)
@@ -57,14 +57,14 @@ def _softmax(translator: Translator, operation: Softmax | LogSoftmax, x: Tensor)
 @offloads(Attention)
 def _attention(translator: Translator, operation: Attention, *inputs: Tensor) -> Tensor:
     """By its definition. A NaN sends the region to the CPU, so none needs replacing here."""
-    operands = (*inputs[:3], *(tamed(mask) if is_fixed(compact(mask)) else mask for mask in inputs[3:]))
+    operands = (*inputs[:3], *(tamed(mask) if is_fixed(unrepeated(mask)) else mask for mask in inputs[3:]))
     whole, origin = replace(operation, zero_nan=False, replaces=False).expand(*operands), constraints().origin
     # The builder shares equal tensors, so what the inputs are made of must not be taken for a part of the definition.
     done = {tensor: tensor for each in operands for tensor in _through_views(each)}
     for tensor in in_order([whole], done):
         if tensor not in done:
             sources = [done[source] for source in tensor.inputs]
-            done[tensor] = tensor if is_fixed(compact(tensor)) else translator.translate(tensor, sources)
+            done[tensor] = tensor if is_fixed(unrepeated(tensor)) else translator.translate(tensor, sources)
     constraints().origin = origin
     return done[whole]
 

@@ -8,10 +8,10 @@ from regblock.graph.arithmetic import Reduce
 from regblock.graph.core import Tensor
 from regblock.graph.windows import Convolution, Pool, Window
 from regblock.offload.rules.elementwise import NO_CLIP, affine
-from regblock.offload.sticks import Sticks, restored, sticks_of, typical
+from regblock.offload.sticks import Sticks, restored, sticks_of
 from regblock.offload.translation import Refusal, Translator, offloads
 from regblock.shapes import extents
-from regblock.shapes.extents import at_most, equal, product
+from regblock.shapes.extents import at_most, equal, nominal, product
 from regblock.shapes.polynomial import Extent, Shape
 from regblock.zdnn import LARGEST, Kind
 
@@ -64,7 +64,7 @@ def _padded(
         raise Refusal(f"zDNN's windows have fixed sides up to {_LARGEST_WINDOW}, and strides up to {longest_stride}")
     for mode in modes:
         condition = _gives(window, image, window.before, mode)
-        if typical(condition, 224) and typical(condition, 225):
+        if nominal(condition, 224) and nominal(condition, 225):
             return _Padded(translator.convert(x, _image(x.shape)), mode, condition)
     before, after = tuple(extents.maximum(each, 0) for each in window.before), window.after(image)
     padded = build.pad(x, (0, *before, 0), (0, *after, 0), fill)
