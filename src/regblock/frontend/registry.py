@@ -22,6 +22,7 @@ from regblock.variants import NeedsValues
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Integers = Tensor | Sequence[int]
+Optional = Tensor | None
 MICROSOFT = "com.microsoft"
 OPERATORS: dict[tuple[str, str], Callable[..., Any]] = {}
 

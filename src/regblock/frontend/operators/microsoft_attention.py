@@ -7,8 +7,8 @@ import numpy as np
 
 from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
-from regblock.frontend.operators.microsoft_layers import Optional, look_up, plus
-from regblock.frontend.registry import MICROSOFT, extents_of, operator
+from regblock.frontend.operators.microsoft_layers import look_up, plus
+from regblock.frontend.registry import MICROSOFT, Optional, extents_of, operator
 from regblock.graph import build
 from regblock.graph.composites import Attention
 from regblock.graph.core import Tensor, constraints, make

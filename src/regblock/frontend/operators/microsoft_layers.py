@@ -2,11 +2,9 @@
 
 from regblock.dtypes import DType
 from regblock.frontend.operators.normalization import normalized
-from regblock.frontend.registry import MICROSOFT, operator
+from regblock.frontend.registry import MICROSOFT, Optional, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor
-
-Optional = Tensor | None
 
 
 def plus(x: Tensor, bias: Optional) -> Tensor:

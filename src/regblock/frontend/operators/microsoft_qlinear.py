@@ -13,12 +13,10 @@ from regblock.frontend.operators.quantisation import (
     single,
     zero_point,
 )
-from regblock.frontend.registry import MICROSOFT, operator
+from regblock.frontend.registry import MICROSOFT, Optional, operator
 from regblock.frontend.windows import Attribute
 from regblock.graph import build
 from regblock.graph.core import Tensor
-
-Optional = Tensor | None
 
 
 def _binary(

@@ -4,13 +4,11 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend.operators.microsoft_layers import plus
 from regblock.frontend.operators.quantisation import dynamic_quantize_linear, scaled_matmul, single
-from regblock.frontend.registry import MICROSOFT, operator
+from regblock.frontend.registry import MICROSOFT, Optional, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, make
 from regblock.graph.quantised import Dequantize
 from regblock.graph.sources import constant
-
-Optional = Tensor | None
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)

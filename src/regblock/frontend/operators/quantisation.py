@@ -6,7 +6,7 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend.loading import element_type
 from regblock.frontend.operators.convolution import read_convolution
-from regblock.frontend.registry import operator
+from regblock.frontend.registry import MICROSOFT, Optional, operator
 from regblock.frontend.windows import Attribute
 from regblock.graph import build
 from regblock.graph.core import Tensor, make
@@ -14,8 +14,6 @@ from regblock.graph.quantised import BYTES, Dequantize, IntegerConvolution, inte
 from regblock.graph.sources import constant
 from regblock.graph.windows import channels_first
 from regblock.shapes import extents
-
-Optional = Tensor | None
 
 
 def single(x: Tensor) -> Tensor:
@@ -46,7 +44,7 @@ def zero_point(zero: Optional, x: Tensor) -> Tensor:
 
 
 @operator("QuantizeLinear")
-@operator("QuantizeLinear", domain="com.microsoft")
+@operator("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -69,7 +67,7 @@ def quantize_linear(
 
 
 @operator("DequantizeLinear")
-@operator("DequantizeLinear", domain="com.microsoft")
+@operator("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Optional = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
