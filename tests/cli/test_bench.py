@@ -9,6 +9,7 @@ import pytest
 
 import regblock
 from regblock.profiling.steps import TERMS
+from tests.support.accelerators import environment
 from tests.support.commands import regblock_command
 from tests.support.graphs import noise
 from tests.support.models import model
@@ -98,3 +99,16 @@ def test_emulation_counts_and_never_times():
 )
 def test_bad_use(arguments, message):
     assert message in regblock_command("bench", *arguments.split(), status=2).stderr
+
+
+def test_an_operator_that_the_accelerator_lacks_shows_as_conversions_and_a_fallback(tmp_path):
+    def profile(middle):
+        text = f"(float[64,128] x) => (float[64,128] y) {{ a = MatMul(x, v) b = {middle}(a) y = MatMul(b, w) }}"
+        (tmp_path / "m.onnx").write_bytes(model(text, v=noise(128, 128) / 11, w=noise(128, 128, seed=1) / 11))
+        done = regblock_command("bench", tmp_path / "m.onnx", "--target", "nnpa", "--json", **environment("telum"))
+        record = json.loads(done.stdout)
+        fallbacks = [step["nodes"] for step in record["steps"] if step["term"] == "fallbacks" and step["calls"]]
+        return record["conversions"]["count"], fallbacks
+
+    assert profile("Tanh") == (2, [])
+    assert profile("Erf") == (4, [["the node that makes 'b' (Erf)"]])
