@@ -66,8 +66,13 @@ void *regblock_allocate(int64_t bytes) {
     unlock();
     if (header) return header + 1;
   }
-  char *start = malloc(bytes + sizeof(Header) + ALIGNMENT);
-  return start ? with_header((void *)((uint64_t)(start + sizeof(Header) + ALIGNMENT) & -ALIGNMENT), start, bytes) : 0;
+  // malloc starts every large block at the same place in a page. A kernel that walks several of them in step would
+  // then use one cache set for all, so each starts some lines further on than the last.
+  static uint64_t turn;
+  int64_t skipped = bytes < SMALLEST_KEPT ? 0 : __atomic_add_fetch(&turn, 11, __ATOMIC_RELAXED) % 64 * ALIGNMENT;
+  int64_t before = sizeof(Header) + ALIGNMENT + skipped;
+  char *start = malloc(bytes + before);
+  return start ? with_header((void *)((uint64_t)(start + before) & -ALIGNMENT), start, bytes) : 0;
 }
 
 static void free_kept(void) {
