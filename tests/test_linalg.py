@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,8 @@ from tests.support.graphs import assert_close, noise
         ((2, 3, 9, 7), (7, 20)),
         ((7,), (3, 7, 20)),
         ((9, 7), (3, 7, 20)),
+        ((3, 9, 7), (3, 7, 20)),
+        ((1, 9, 7), (3, 7, 20)),
         ((2, 1, 9, 7), (3, 7, 20)),
         ((0, 9, 7), (7, 20)),
         ((4, 0), (0, 5)),
@@ -29,10 +33,13 @@ def test_numpys_shapes(left, right):
 
 def test_bias_and_activation():
     a, b = noise(2, 9, 7), noise(7, 20)
-    for bias in (noise(20), noise(9, 1), 2):
-        result = regblock.matmul(a, regblock.pack(b), bias=bias, activation="relu")
+    biases = noise(20), noise(40)[::2], noise(1), noise(20, dtype=float), noise(9, 1), 2
+    for left, bias in itertools.product((a, a[0]), biases):  # after the first, some take the short way in
+        result = regblock.matmul(left, regblock.pack(b), bias=bias, activation="relu")
         assert result.dtype == np.float32
-        assert_close(result, np.maximum(a @ b + bias, 0))
+        assert_close(result, np.maximum(left @ b + bias, 0))
+    with pytest.raises(regblock.InputError, match="bias of shape"):
+        regblock.matmul(a[0], regblock.pack(b), bias=noise(21), activation="relu")
 
 
 def test_out_may_be_strided_or_an_operand():

@@ -83,6 +83,23 @@ def _not_loaded(*arrays: Any) -> Outcome:
 
 
 _call_plain: Callable[..., Outcome] = _not_loaded
+_KNOWN: dict[tuple[object, ...], Callable[..., Outcome]] = {}  # the programs used so far, by `_call_known`'s key
+
+
+def _call_known(a: object, b: object, bias: object, activation: str | None) -> Outcome:
+    """The short way in for stacks, a row of biases and activations. The program itself checks types and shapes."""
+    if type(a) is not np.ndarray or not isinstance(b, np.ndarray | Packed):
+        return None
+    call = _KNOWN.get((a.ndim, isinstance(b, Packed), bias is not None, activation, a.dtype, b.dtype))
+    operands = (a, *b._operands) if isinstance(b, Packed) else (a, b)
+    if call is not None and bias is None and activation is None and isinstance(b, Packed):
+        b._call = call
+    if call is None or bias is None:
+        return call(*operands) if call else None
+    if type(bias) is not np.ndarray or bias.ndim != 1 or not bias.size or bias.dtype.kind not in "fi":
+        return None
+    strides = (0,) * (a.ndim - 1) + (bias.itemsize,)
+    return call(*operands, np.ndarray((*a.shape[:-1], bias.size), bias.dtype, np.ascontiguousarray(bias), 0, strides))
 
 
 def matmul(
@@ -103,6 +120,8 @@ def matmul(
             return outcome[0]
     if activation is not None and activation not in ACTIVATIONS:
         raise InputError(f"unknown activation {activation!r}; choose one of {', '.join(ACTIVATIONS)}")
+    if out is None and type(outcome := _call_known(a, b, bias, activation)) is list:
+        return outcome[0]
     left, right = _as_array(a, "a"), b if isinstance(b, Packed) else _as_array(b, "b")
     dtype, shape = _result_type("matmul", left, right), _result_shape(left.shape, right.shape)
     if dtype == np.int32 and activation not in (None, "relu"):
@@ -161,6 +180,7 @@ def _multiply(a: Array, b: Array | Packed, bias: Array | None, activation: str |
     shape = (*operands[0].shape[:-1], b.shape[-1])
     options = len(shape), isinstance(b, Packed), bias is not None, activation
     program = _program("product_graph", a.dtype.name, *options, b.dtype.name)
+    _KNOWN[(*options, a.dtype, b.dtype)] = program.call
     if bias is not None:
         operands.append(bias.reshape(shape))
     elif activation is None and isinstance(b, Packed):
