@@ -5,6 +5,7 @@ from typing import Any
 
 from regblock.compiler.graphs import target_of
 from regblock.diagnosis.probing import probe
+from regblock.dtypes import DType
 from regblock.runtime.device import Device
 from regblock.runtime.native import pinned_cpus
 from regblock.targets.registry import parse_target
@@ -14,7 +15,9 @@ from regblock.toolchain import clang
 def provenance(device: Device, threads: int) -> dict[str, Any]:
     machine, pinned = probe(device.target), pinned_cpus()
     workers = [pinned[thread % len(pinned)] for thread in range(1, threads) if pinned]
-    flags = clang.command(device.architecture, (*target_of(device).flags, *device.flags))
+    target = target_of(device)
+    flags = clang.command(device.architecture, (*target.flags, *device.flags))
+    is_scalar = target.lanes(DType.float32).static_count == 1
     return {
         "regblock": version("regblock"),
         "compiler": clang.run("clang", "--version").splitlines()[0],
@@ -27,7 +30,7 @@ def provenance(device: Device, threads: int) -> dict[str, Any]:
         "precision": device.settings.precision,
         "extensions_needed": list(parse_target(device.target).needs),
         "extensions_exposed": machine["extensions"],
-        "vector_bits": machine["vector_bits"],
+        "vector_bits": None if is_scalar else target.registers.bits or machine["vector_bits"],
         "threads": threads,
         "placement": f"workers on CPUs {', '.join(map(str, workers))}" if workers else "not pinned",
     }
