@@ -22,6 +22,24 @@ class Softmax(Composite):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Composite):
+    """Along the last axis."""
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
+        wide = build.cast(inputs[0], inputs[0].dtype.arithmetic)
+        shifted = build.subtract(wide, build.reduce_axes("maximum", wide, [-1]))
+        is_peak = build.equal(shifted, 0)
+        peaks = build.reduce_axes("add", build.cast(is_peak, wide.dtype), [-1])
+        others = build.reduce_axes("add", build.select(is_peak, 0, build.apply("exp", shifted)), [-1])
+        logarithm = build.apply("log1p", build.add(build.subtract(peaks, 1), others))
+        return build.cast(build.subtract(shifted, logarithm), inputs[0].dtype)
+
+
+@dataclass(frozen=True)
 class Normalize(Composite):
     """Along the last axis: layer norm if it is to `centre`, and otherwise RMS norm, without their scale and bias."""
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from regblock.dtypes import DType
 from regblock.graph import build
-from regblock.graph.arithmetic import Contract, Reduce
+from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Composite, Graph, Tensor, make
-from regblock.graph.rewrite import arguments, either_order, number, repeated_along_last_axis, rewrite
+from regblock.graph.rewrite import arguments, either_order, number, rewrite
 from regblock.graph.sources import Constant
 from regblock.shapes.polynomial import Shape
 from regblock.zdnn import FAINTEST, Accelerator
@@ -34,15 +34,6 @@ class InverseSquareRoot(_SameShape):
         return build.divide(1, build.apply("square_root", inputs[0]))
 
 
-@dataclass(frozen=True)
-class LogSoftmax(_SameShape):
-    """Along the last axis."""
-
-    def expand(self, *inputs: Tensor) -> Tensor:
-        shifted = build.subtract(inputs[0], build.reduce_axes("maximum", inputs[0], [-1]))
-        return build.subtract(shifted, build.apply("log", build.reduce_axes("add", build.apply("exp", shifted), [-1])))
-
-
 def _leaky_relu(tensor: Tensor) -> Tensor | None:
     match arguments(tensor, "select"):
         case (condition, sloped, x) if (pair := arguments(condition, "less")) and pair[0] is x and number(pair[1]) == 0:
@@ -56,18 +47,6 @@ def _inverse_square_root(tensor: Tensor) -> Tensor | None:
     pair = arguments(tensor, "divide")
     root = arguments(pair[1], "square_root") if pair and number(pair[0]) == 1 else ()
     return make(InverseSquareRoot(), *root) if root else None
-
-
-def _log_softmax(tensor: Tensor) -> Tensor | None:
-    def reduced(row: Tensor | None, function: str) -> Tensor | None:
-        return row.inputs[0] if row and row.operation == Reduce(function, (row.rank - 1,)) else None
-
-    if not (outer := arguments(tensor, "subtract")) or not (inner := arguments(outer[0], "subtract")):
-        return None
-    logarithm = arguments(repeated_along_last_axis(outer[1]) or tensor, "log")
-    weights = reduced(logarithm[0], "add") if logarithm else None
-    is_shifted = reduced(repeated_along_last_axis(inner[1]), "maximum") is inner[0]
-    return make(LogSoftmax(), inner[0]) if is_shifted and weights and arguments(weights, "exp") == outer[:1] else None
 
 
 def prepare(graph: Graph, accelerator: Accelerator, optimistic: bool) -> Graph:
@@ -96,4 +75,4 @@ def prepare(graph: Graph, accelerator: Accelerator, optimistic: bool) -> Graph:
             results.append(first)
         return build.concat(results, axis)
 
-    return rewrite(graph, _leaky_relu, _inverse_square_root, _log_softmax, split_product, optimistic=optimistic)
+    return rewrite(graph, _leaky_relu, _inverse_square_root, split_product, optimistic=optimistic)

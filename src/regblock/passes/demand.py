@@ -12,7 +12,7 @@ from typing import Literal
 
 from regblock.dtypes import DType
 from regblock.graph.arithmetic import Contract, Map, Reduce
-from regblock.graph.composites import Attention, Normalize, Softmax
+from regblock.graph.composites import Attention, LogSoftmax, Normalize, Softmax
 from regblock.graph.core import Graph, Tensor, in_order
 from regblock.graph.movement import Concat, Reshape, Take, View
 from regblock.graph.rewrite import arguments
@@ -88,7 +88,7 @@ def row_inputs(tensor: Tensor, demand: Demand) -> dict[int, Axes] | None:
             return every
         case Take():
             return {1: axes}
-        case Softmax() | Normalize() if last_is_free:
+        case Softmax() | LogSoftmax() | Normalize() if last_is_free:
             return every
         case Reduce(axes=reduced) if not set(reduced) & set(axes):
             return every

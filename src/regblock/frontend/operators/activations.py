@@ -6,7 +6,7 @@ from functools import partial
 from regblock.frontend.operators.reductions import position_of
 from regblock.frontend.registry import operator
 from regblock.graph import build
-from regblock.graph.composites import Softmax
+from regblock.graph.composites import LogSoftmax, Softmax
 from regblock.graph.core import Tensor, make
 from regblock.shapes.extents import product
 
@@ -61,22 +61,10 @@ def _along_rows(function: Callable[[Tensor], Tensor], x: Tensor, axis: int, opse
     return build.move_axis(function(build.move_axis(x, axis, -1)), -1, axis)
 
 
-def _log_softmax(x: Tensor) -> Tensor:
-    """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
-    wide = build.cast(x, x.dtype.arithmetic)
-    shifted = build.subtract(wide, build.reduce_axes("maximum", wide, [-1]))
-    is_peak = build.equal(shifted, 0)
-    peaks = build.reduce_axes("add", build.cast(is_peak, wide.dtype), [-1])
-    others = build.reduce_axes("add", build.select(is_peak, 0, build.apply("exp", shifted)), [-1])
-    return build.cast(
-        build.subtract(shifted, build.apply("log1p", build.add(build.subtract(peaks, 1), others))), x.dtype
-    )
-
-
 def _hardmax(x: Tensor) -> Tensor:
     return build.cast(build.equal(build.iota(x.shape, x.rank - 1), position_of("maximum", x, x.rank - 1)), x.dtype)
 
 
 operator("Softmax")(partial(_along_rows, partial(make, Softmax())))
-operator("LogSoftmax")(partial(_along_rows, _log_softmax))
+operator("LogSoftmax")(partial(_along_rows, partial(make, LogSoftmax())))
 operator("Hardmax")(partial(_along_rows, _hardmax))

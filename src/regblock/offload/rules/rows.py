@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from regblock.graph import build
-from regblock.graph.composites import Attention, Normalize, Softmax
+from regblock.graph.composites import Attention, LogSoftmax, Normalize, Softmax
 from regblock.graph.core import Tensor, constraints, in_order, make
 from regblock.graph.layout import Convert
 from regblock.graph.movement import Reshape, unrepeated
-from regblock.offload.patterns import LogSoftmax
 from regblock.offload.rules.elementwise import PRODUCTS
 from regblock.offload.sticks import Second, Sticks, held_in_order, is_fixed, is_movement, restored, sticks_of
 from regblock.offload.translation import Refusal, Translator, offloads
