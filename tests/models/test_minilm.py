@@ -29,9 +29,12 @@ def check(source, folder, feed, *options, **environment):
 
 
 def test_several_shapes_with_one_compilation(source, tmp_path):
-    for lengths in [(1,), (12,), (131,), (40, 3, 17)]:
+    programs = []
+    for lengths in [(12,), (1,), (131,), (40, 3, 17)]:
         check(source, tmp_path, tokens(*lengths), REGBLOCK_CACHE=str(tmp_path / "cache"))
-    assert len(list((tmp_path / "cache" / "programs").glob("*.json"))) == 1
+        programs.append({file: file.stat().st_mtime_ns for file in (tmp_path / "cache" / "programs").glob("*.json")})
+    assert len(programs[0]) == 2  # the model's, and the self-check's
+    assert all(later == programs[0] for later in programs)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,10 @@ def test_on_every_target_with_guard_pages(source, device):
 def test_the_plan_and_its_instructions(source, target, architecture, instruction):
     machine = make_target(target)
     generated = generate_code(import_model(source.model, Variant()), machine)
-    kernels = [action.kernel.__name__ for action in generated.plans["run"].actions if isinstance(action, Step)]
+    steps = [action for action in generated.plans["run"].actions if isinstance(action, Step)]
+    kernels = [step.kernel.__name__ for step in steps]
     assert (kernels.count("attention"), kernels.count("normalize")) == (6, 13)
-    assert kernels.count("map_elements") < 10
+    # In the layers, the only loops of their own pick out the rows that are keys, on behalf of a product.
+    unfused = {origin for step in steps if step.kernel.__name__ == "map_elements" for origin in step.origins}
+    assert [origin for origin in unfused if "/encoder/" in origin and not origin.endswith("(MatMul)")] == []
     assert instruction in clang.assembly(generated.units[0], ARCHITECTURES[architecture], machine.flags)
