@@ -5,7 +5,7 @@ import pytest
 
 import regblock
 from tests.support.graphs import noise
-from tests.support.models import assert_matches_reference, model
+from tests.support.models import assert_matches_reference, kernels_of_model, model
 
 
 def test_declared_names_are_not_trusted_and_unknown_extents_broadcast():
@@ -47,3 +47,27 @@ def test_shape_arithmetic_and_reshape_from_data():
 def test_an_input_that_decides_an_axis_is_specialised_on():
     content = model("(float[a,b] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims=0>(x, axes) }")
     assert_matches_reference(content, *({"x": noise(3, 4), "axes": np.array([axis])} for axis in (0, 1, 0)))
+
+
+def test_arithmetic_on_extents_wraps_as_on_any_integers():
+    text = """(float[n,m,0] x) => (square, is_negative, widened, half, area, narrowed, hashed, is_low) {
+        wide = Shape<end=2>(x) shape = Cast<to=6>(wide)
+        square = Mul(shape, shape) is_negative = Less(square, zero) widened = Cast<to=7>(square) half = Div(square, two)
+        total = ReduceProd(wide) cut = Cast<to=6>(total) area = Max(cut, zero)
+        scaled = Mul(wide, million) small = Cast<to=6>(scaled) narrowed = Abs(small)
+        hashed = Mul(wide, prime) is_low = Less(hashed, million)
+    }"""
+    content = model(text, zero=np.int32(0), two=np.int32(2), million=10**6, prime=6364136223846793005)
+    shapes = [(3, 2), (46340, 2147), (46341, 2148), (50002, 70001), (2**31 + 5, 1)]
+    assert_matches_reference(content, *({"x": np.empty((*shape, 0), np.float32)} for shape in shapes))
+
+
+def test_int32_shapes_fold_unless_a_request_needs_the_general_variant(device):
+    """As tf2onnx writes them."""
+    text = """(float[n,m,6] x, float[n,m,6] other) => (float[?,6] y) {
+        wide = Shape<end=2>(x) shape = Cast<to=6>(wide) rows = ReduceProd(shape)
+        wanted = Concat<axis=0>(rows, six) target = Cast<to=7>(wanted) sum = Add(x, other) y = Reshape(sum, target)
+    }"""
+    content = model(text, six=np.int32([6]))
+    assert_matches_reference(content, *({"x": noise(4, 5, 6), "other": noise(n, 5, 6)} for n in (4, 1)))
+    assert len(kernels_of_model(content, device)) == 1

@@ -9,16 +9,39 @@ from typing import Any
 import numpy as np
 
 from regblock.dtypes import Array, DType
-from regblock.graph.core import Operation, Tensor, make
+from regblock.graph.core import Operation, Tensor, constraints, make
 from regblock.graph.functions import CHEAP, FUNCTIONS, LOGIC
 from regblock.graph.movement import View, foldable, uniform
 from regblock.graph.sources import from_array
 from regblock.shapes import extents
-from regblock.shapes.polynomial import Extent, Shape
+from regblock.shapes.polynomial import Extent, Shape, bounds, terms
 
 # The operand that leaves the other one as it is. Adding a float zero would turn -0 into 0, which nothing relies on.
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1, "or": 0}
 _COMMUTATIVE = ("add", "multiply", "and", "or", "xor", "minimum", "maximum", "equal")
+_HASHING_COEFFICIENT = 2**32  # arithmetic on real shapes never needs one so large
+
+
+def _wrapping(function: Callable[..., Extent], dtype: DType) -> Callable[..., Extent]:
+    """Extents never overflow, but an int32 tensor's elements do. Only the general variant pays for that."""
+
+    def wrapped(*operands: Extent) -> Extent:
+        value = function(*operands)
+        fits = extents.minimum(extents.at_most(-(2**31), value), extents.less(value, 2**31))
+        if constraints().assume(fits):
+            return value
+        return extents.clamp(value - extents.floor_divide(value + 2**31, 2**32) * 2**32, -(2**31), 2**31 - 1)
+
+    return wrapped if dtype is DType.int32 else function
+
+
+def _from_extents(array: Array, dtype: DType) -> Tensor | None:
+    """None if int64 arithmetic may overflow on modest extents. It is then done at run time, where it wraps."""
+    for value in array.flat:
+        low, high = bounds(value)
+        if (low < -(2**63) or high >= 2**63) and max(map(abs, terms(value).values())) >= _HASHING_COEFFICIENT:
+            return None
+    return from_array(array, dtype)
 
 
 @dataclass(frozen=True)
@@ -79,7 +102,8 @@ class Map(Operation):
         if function is None:
             return None
         integers = [array if array.dtype == object else array.astype(np.int64).astype(object) for array in arrays]
-        return from_array(np.asarray(np.frompyfunc(function, len(arrays), 1)(*integers), object), self.dtype)
+        elementwise = np.frompyfunc(_wrapping(function, self.dtype), len(arrays), 1)
+        return _from_extents(np.asarray(elementwise(*integers), object), self.dtype)
 
     def _on_arrays(self, arrays: list[Array]) -> Any:
         if self.function in FUNCTIONS:
@@ -116,10 +140,10 @@ class Reduce(Operation):
         function: Any = FUNCTIONS[self.function].on_arrays
         array = arrays[0]
         if array.dtype == object:
-            function = np.frompyfunc(FUNCTIONS[self.function].on_extents or function, 2, 1)
+            function = np.frompyfunc(_wrapping(FUNCTIONS[self.function].on_extents or function, source.dtype), 2, 1)
         for axis in self.axes:
             array = function.reduce(array.astype(np.float64) if source.dtype.is_float else array, axis, keepdims=True)
-        return from_array(array, source.dtype)
+        return (_from_extents if array.dtype == object else from_array)(array, source.dtype)
 
 
 @dataclass(frozen=True)
