@@ -52,3 +52,14 @@ def test_reductions_along_either_axis(device):
         for (name, axis), real, integer in zip(cases, results, results[len(cases) :], strict=False):
             assert_close(real, getattr(np, name).reduce(x.astype(float), axis, keepdims=True))
             assert np.array_equal(integer, getattr(np, name).reduce(whole, axis, np.int32, keepdims=True))
+    for shape in ((2051, 3), (3, 8197)):  # two stretches and a part of one
+        whole = (noise(*shape) * 100).astype(np.int32) | 1
+        for (name, axis), integer in zip(cases, run(noise(*shape), whole)[len(cases) :], strict=True):
+            assert np.array_equal(integer, getattr(np, name).reduce(whole, axis, np.int32, keepdims=True))
+
+
+def test_long_sums_lose_little(device):
+    """Adding a million tenths one after another is 1% out."""
+    run = compiled(device, lambda x: [build.reduce_axes("add", x, axes) for axes in ([0], [0, 1])], spec(("m", "n")))
+    for total, count in zip(run(np.full((10**6, 4), 0.1, np.float32)), (10**6, 4 * 10**6), strict=True):
+        assert_close(total, np.full(total.shape, count / 10), 3e-5)

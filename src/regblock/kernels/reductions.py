@@ -1,4 +1,7 @@
-"""Sums, products, minima and maxima of a formula over its last axes. NaN propagates."""
+"""Sums, products, minima and maxima of a formula over its last axes. NaN propagates.
+
+Long sums are taken a stretch at a time. One running total would soon be so large that it rounds its terms away.
+"""
 
 from regblock.kernels import elementwise
 from regblock.kernels.operands import Formula, Strided
@@ -14,6 +17,7 @@ from regblock.lang import (
     ceiling_divide,
     is_nan,
     kernel,
+    loop,
     machine,
     minimum,
     parallel,
@@ -24,6 +28,7 @@ from regblock.lang import (
 
 Shape = tuple[Index, ...]
 _COLUMN_BLOCK = 256
+_ROW_STRETCH, _COLUMN_STRETCH = 4096, 1024
 
 
 @kernel
@@ -47,11 +52,14 @@ def _reduce_some_rows(
     loses_nan = dtype.is_float and operation in ("minimum", "maximum")
     with positions(kept, *share(task, tasks, size_of(kept))) as row:
         total, nans = Running(operation, dtype, lanes), Running("add", dtype, lanes)
-        with positions(reduced[:-1], 0, size_of(reduced[:-1])) as outer, strips(reduced[-1], lanes) as inner:
-            value = splat(formula.evaluate((*row, *outer, inner)), inner.span)
-            total.include(value)
-            if loses_nan:
-                nans.include(select(is_nan(value), value, 0.0))
+        with positions(reduced[:-1], 0, size_of(reduced[:-1])) as outer, loop(0, reduced[-1], _ROW_STRETCH) as start:
+            stretch = Running(operation, dtype, lanes)
+            with strips(minimum(reduced[-1] - start, _ROW_STRETCH), lanes) as inner:
+                value = splat(formula.evaluate((*row, *outer, inner + start)), inner.span)
+                stretch.include(value)
+                if loses_nan:
+                    nans.include(select(is_nan(value), value, 0.0))
+            total.include(stretch.partial.get())
         destination[row] = total.result() + nans.result() if loses_nan else total.result()
 
 
@@ -78,8 +86,12 @@ def _reduce_some_columns(
     with positions(blocks, *share(task, tasks, size_of(blocks))) as (*row, block):
         start = block * _COLUMN_BLOCK
         with strips(minimum(columns - start, _COLUMN_BLOCK), lanes) as column:
-            total = Variable(splat(Literal(Running.identity(operation, dtype), dtype), Span(lanes)))
-            with positions(reduced, 0, size_of(reduced)) as inner:
-                value = splat(formula.evaluate((*row, column + start, *inner)), column.span)
-                total.set(elementwise.apply(operation, dtype, [total.get(), value]))
+            identity = splat(Literal(Running.identity(operation, dtype), dtype), Span(lanes))
+            total = Variable(identity)
+            with loop(0, size_of(reduced), _COLUMN_STRETCH) as first:
+                stretch = Variable(identity)
+                with positions(reduced, first, minimum(size_of(reduced) - first, _COLUMN_STRETCH)) as inner:
+                    value = splat(formula.evaluate((*row, column + start, *inner)), column.span)
+                    stretch.set(elementwise.apply(operation, dtype, [stretch.get(), value]))
+                total.set(elementwise.apply(operation, dtype, [total.get(), stretch.get()]))
             destination[(*row, column + start)] = total.get()
