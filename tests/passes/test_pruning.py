@@ -66,6 +66,18 @@ def test_any_mask(head):
     assert_matches_reference(encoder(head), feed(MASKS), feed(MASKS[1:2]), feed([[1], [0]]))
 
 
+@pytest.mark.parametrize("head", ["first token", "masked sum"])
+def test_a_nan_changes_only_its_own_sequence_and_not_from_trailing_padding(head):
+    content = encoder(head)
+    session = regblock.InferenceSession(content)
+    for poison in (np.nan, np.inf):
+        given = feed([POSITION < 9] * 3)
+        expected = reference(content, given)[0]
+        given["x0"][0, 20] = given["x0"][1, 4] = poison
+        expected[1] = np.nan
+        assert_close(session.run(None, given)[0], expected)
+
+
 @pytest.mark.parametrize("options", [{"batch": 1}, {"causal": True}])
 def test_a_fixed_batch_of_one_and_a_causal_mask(options):
     assert_matches_reference(encoder("masked sum", **options), *(feed([mask]) for mask in MASKS))
