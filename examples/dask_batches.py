@@ -43,10 +43,9 @@ def main():
         results = client.gather([client.submit(infer, shared, batch, pure=False) for batch in batches])
 
     columns = zip(*(outputs for _, outputs in results), strict=True)
-    np.savez(
-        given.outputs,
-        **{each.name: np.concatenate(parts) for each, parts in zip(session.get_outputs(), columns, strict=True)},
-    )
+    joined = {each.name: np.concatenate(parts) for each, parts in zip(session.get_outputs(), columns, strict=True)}
+    with given.outputs.open("xb") as file:  # given a path, NumPy might add ".npz" and replace another file
+        np.savez(file, **joined)
     for architecture, count in Counter(architecture for architecture, _ in results).items():
         print(f"{count} batches ran on {architecture}")
 

@@ -47,6 +47,13 @@ def test_each_cpu_gets_its_code(built, tmp_path):
                 assert_close(outputs[name], expected)
 
 
+def test_an_output_that_is_replaced_keeps_its_permissions(built, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/y.npy").touch(0o600)
+    outputs, _ = run_folder(built[1], tmp_path, small_feed(), architecture=built[0])
+    assert outputs["y"].shape == (11, 37) and (tmp_path / "out/y.npy").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_cpu_that_lacks_the_target_refuses_it(built, tmp_path):
     architecture, folder = built
     weakest, *_, strongest = BUILDS[architecture][1].items()

@@ -193,10 +193,12 @@ def test_names_stay_names(tmp_path):
 def test_building_again_in_the_same_place(folder):
     earlier = regblock.InferenceSession(folder)
     (folder / "notes.txt").write_text("mine")
+    (folder / "weights.bin").chmod(0o600)
     later = regblock.InferenceSession(build(NEGATE, folder))
     assert np.array_equal(later.run(None, {"x": noise(3)})[0], -noise(3))
     assert_close(earlier.run(None, small_feed(shifts=1))[0], reference(SMALL, small_feed(shifts=1))[0])
     assert sorted(os.listdir(folder)) == sorted([*FILES, "notes.txt"])
+    assert (folder / "weights.bin").stat().st_mode & 0o777 == 0o600
     with pytest.raises(regblock.ModelError, match="has changed"):
         pickle.dumps(earlier)
 

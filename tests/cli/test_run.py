@@ -24,6 +24,19 @@ def test_inputs_and_outputs(given):
     assert np.array_equal(np.load("y.npz")["file"], -noise(2, 3))
 
 
+def test_a_replaced_output_keeps_its_permissions_and_its_link(tmp_path):
+    (tmp_path / "private.npz").touch(0o600)
+    (tmp_path / "link.npz").symlink_to("private.npz")
+    regblock_command("run", "model.onnx", "--input", "x.npz", "--output", "link.npz")
+    assert (tmp_path / "link.npz").is_symlink() and (tmp_path / "private.npz").stat().st_mode & 0o777 == 0o600
+    assert np.array_equal(np.load("private.npz")["file"], -noise(2, 3))
+
+
+def test_an_input_named_from_the_home_folder_is_not_replaced(tmp_path):
+    arguments = ("--input", "x=~/x.npy", "--output", "x.npy")
+    assert "also read" in regblock_command("run", "model.onnx", *arguments, status=2, HOME=str(tmp_path)).stderr
+
+
 def test_samples_are_announced():
     assert "sample input x: float32 [5, 3]" in regblock_command("run", "model.onnx", "--dim", "n=5").stdout
     assert json.loads(regblock_command("run", "model.onnx", "--json").stdout)["sample_inputs"] is True

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from regblock.atomic import inherit_permissions
 from regblock.errors import InputError, ModelError
 from regblock.runtime.manifest import FILES, MANIFEST, check_file, read_manifest
 
@@ -38,4 +39,5 @@ def staging(folder: Path) -> Iterator[Path]:
         _refuse_to_overwrite(folder)
         folder.mkdir(parents=True, exist_ok=True)
         for name in reversed(FILES):
+            inherit_permissions(folder / name, Path(private, name))
             Path(private, name).replace(folder / name)

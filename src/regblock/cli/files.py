@@ -1,5 +1,6 @@
 """Files that commands write. None replaces something that the command reads."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,6 @@ def check_destination(output: Path, read: Sequence[str]) -> None:
     """Before the work starts. `read` are the command's models and `--input` arguments."""
     if not output.parent.is_dir() or (output.exists() and not output.is_file()):
         raise InputError(f"can't write {output}: it must be a file in a folder that exists")
-    files = [Path(name) for each in read for name in (each, each.partition("=")[2])]
+    files = [Path(os.path.expanduser(name)) for each in read for name in (each, each.partition("=")[2])]
     if output.exists() and any(file.is_file() and file.samefile(output) for file in files):
         raise InputError(f"{output} is also read by this command; choose another file to write")

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -143,11 +142,8 @@ def remember(path: Path, model: str, target: str, tuning: Tuning | Costs, note: 
         fcntl.flock(folder, fcntl.LOCK_EX)
         document = read_file(path)
         document["cpus"].setdefault(model, {})[listing(target).name] = asdict(tuning) | {"note": note}
-        with replacing(path) as temporary:
-            with open(temporary, "w", encoding="utf-8") as stream:
-                print(json.dumps(document, indent=2, ensure_ascii=False), file=stream, flush=True)
-                os.fsync(stream.fileno())
-            if path.exists():
-                shutil.copymode(path, temporary)
+        with replacing(path) as temporary, open(temporary, "w", encoding="utf-8") as stream:
+            print(json.dumps(document, indent=2, ensure_ascii=False), file=stream, flush=True)
+            os.fsync(stream.fileno())
     finally:
         os.close(folder)

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "built/built.h"
@@ -70,11 +72,8 @@ static int read_mapped(const char *path, const RegblockMapping *file, const Regb
   if (header.kind != kind_of(argument) || header.item_size != argument->item_size) {
     const char *kind = header.kind == 'f' ? "float" : header.kind == 'i' ? "int" : header.kind == 'u' ? "uint" : 0;
     char held[32];
-    snprintf(held, sizeof held, kind ? "%s%ld" : "%s",
-             kind
-                 ?: header.kind == 'b' ? "bool"
-                                       : "another type",
-             8 * header.item_size);
+    if (kind) snprintf(held, sizeof held, "%s%ld", kind, 8 * header.item_size);
+    else snprintf(held, sizeof held, "%s", header.kind == 'b' ? "bool" : "another type");
     return regblock_report(error, "%s holds %s, but the model takes %s; convert it with .astype('%s')", path, held,
                            argument->type, argument->type);
   }
@@ -106,6 +105,14 @@ static _Bool write_all(int file, const char *data, int64_t bytes) {
   return 1;
 }
 
+// From the file at `path`, if there is one. The oldest glibc exports no `stat`.
+static _Bool inherit_permissions(const char *path, int file) {
+  struct stat older;
+  if (syscall(SYS_newfstatat, (long)AT_FDCWD, path, &older, 0L)) return 1;
+  syscall(SYS_fchown, (long)file, -1L, (long)older.st_gid);  // only a group's members can give it a file
+  return !syscall(SYS_fchmod, (long)file, (long)older.st_mode & 0777);
+}
+
 // An older file is replaced only once the new one is whole.
 int regblock_write_npy(const char *path, const RegblockArgument *argument, RegblockTensor *tensor,
                        RegblockError *error) {
@@ -121,8 +128,8 @@ int regblock_write_npy(const char *path, const RegblockArgument *argument, Regbl
 
   snprintf(temporary, sizeof temporary, "%s.%d.partial", path, getpid());
   int file = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file >= 0 && write_all(file, header, length) && write_all(file, tensor->data, bytes) && !close(file) &&
-      !rename(temporary, path))
+  if (file >= 0 && inherit_permissions(path, file) && write_all(file, header, length) &&
+      write_all(file, tensor->data, bytes) && !close(file) && !rename(temporary, path))
     return 0;
   regblock_report(error, "can't write %s: %s", path, strerror(errno));
   if (file >= 0) unlink(temporary);
