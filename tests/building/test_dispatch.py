@@ -1,16 +1,20 @@
 """One library for several targets, under each emulated CPU. QEMU traps any instruction that its CPU lacks."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import regblock
 from regblock.building.devices import devices_for
 from regblock.building.folder import build_folder
+from regblock.runtime.built import BuiltFolder
+from regblock.runtime.cpu import Cpu
 from regblock.source import Source
-from tests.support.devices import hostile_rvv
+from tests.support.devices import hostile_rvv, sve
 from tests.support.folders import SMALL, run_folder, small_feed
-from tests.support.graphs import assert_close
-from tests.support.models import reference
+from tests.support.graphs import assert_close, noise
+from tests.support.models import model, reference
 
 # For each architecture: its targets, and the one that each CPU must get.
 BUILDS = {
@@ -72,6 +76,19 @@ def test_python_emulates_only_when_asked(built):
         regblock.InferenceSession(folder)
     session = regblock.InferenceSession(folder, regblock.SessionOptions(target=[*BUILDS[architecture][1].values()][-1]))
     assert_close(session.run(None, small_feed())[0], reference(SMALL, small_feed())[0])
+
+
+def test_sve_gives_way_to_neon_at_its_width_as_in_a_session(tmp_path, monkeypatch):
+    content = model("(float[n] x) => (float[n] y) { y = Neg(x) }")
+    build_folder(Source(content), devices_for(["neon", "sve"]), folder := tmp_path / "built")
+    for bits, name, target in [(256, "native", "sve"), (128, "native", "neon"), (128, "sve", "sve")]:
+        options = {"architecture": "aarch64", "cpu": sve(bits)}
+        assert f"Ran on {target}." in run_folder(folder, tmp_path, {"x": noise(3)}, "--target", name, **options)[1]
+        with monkeypatch.context() as arm:
+            loaded = BuiltFolder(folder)
+            arm.setattr("regblock.runtime.built.host", Mock(return_value=loaded.architecture))
+            arm.setattr("regblock.runtime.built.detect", Mock(return_value=Cpu(("sve",), None, bits, ())))
+            assert loaded.choose_device(name).target == target
 
 
 def test_a_cpu_record_goes_to_the_targets_that_have_it():

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from regblock.runtime.manifest import FORMAT, LIBRARY, WEIGHTS
 from regblock.runtime.program import Port
+from regblock.targets.registry import listing
 
 _HEAD = '#include "built/built.h"\n'
 _LONGEST_STEM = 200  # bytes; a file's name may have 255
@@ -80,7 +81,8 @@ def library_tables(
     def target(name: str) -> str:
         variants = programs["targets"][name].values()
         entries = (_braced([entry(each["run"]), entry(each.get("prepare"))]) for each in variants)
-        return _braced([_string(name), _strings(needs[name]), _braced(entries)])
+        rival, bits = listing(name).gives_way or ("", 0)
+        return _braced([_string(name), _strings(needs[name]), _braced(entries), _string(rival), bits])
 
     targets = _braced([*map(target, needs), "{}"])
     return (

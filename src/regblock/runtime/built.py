@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regblock.errors import InputError, TargetError
+from regblock.errors import InputError, ModelError, TargetError
 from regblock.runtime import nnpa
 from regblock.runtime.cpu import detect
 from regblock.runtime.device import Device, place_of, requested_target
-from regblock.runtime.manifest import BINDING, LIBRARY, PROGRAMS, WEIGHTS, check_file, read_manifest
+from regblock.runtime.manifest import BINDING, FORMAT, LIBRARY, PROGRAMS, WEIGHTS, check_file, read_manifest
 from regblock.runtime.native import run_time
 from regblock.runtime.program import Program
 from regblock.runtime.store import Compiled, entry_from_record
 from regblock.runtime.weights import map_weights
+from regblock.targets.registry import listing, ranked
 from regblock.toolchain.architectures import ARCHITECTURES, host
 from regblock.variants import Variant
 
@@ -34,6 +35,8 @@ class BuiltFolder:
 
     def __init__(self, folder: Path) -> None:
         self.manifest = read_manifest(folder)
+        if (older := self.manifest["format"]) < FORMAT:
+            raise ModelError(f"{folder} has format {older}, but this regblock reads {FORMAT}. Build it again")
         for name in (PROGRAMS, WEIGHTS, LIBRARY, BINDING):
             check_file(folder, self.manifest, name)
         self.folder, self._path = folder, _spelling(folder.resolve(), self.manifest["crc32"])
@@ -44,7 +47,8 @@ class BuiltFolder:
         self._weights = map_weights(folder / WEIGHTS, record["weights"])
         if self.architecture == host():
             try:
-                run_time(self._path / BINDING), ctypes.CDLL(str(self._path / LIBRARY))
+                run_time(self._path / BINDING)
+                ctypes.CDLL(str(self._path / LIBRARY))
             except OSError as error:
                 raise TargetError(f"can't load the code in {folder}: {error}") from error
 
@@ -65,7 +69,8 @@ class BuiltFolder:
                 f"{self.folder} is for another CPU: it was built for {self.architecture.name}, and this machine is "
                 f"{host().name}. To run it under QEMU, name one of its targets: {names}"
             )
-        for each in held:
+        order = [each.name for each in ranked(self.architecture.name, cpu.vector_bits)]
+        for each in sorted(held, key=lambda each: -order.index(listing(each["name"]).vector_target)):
             if not cpu.lacks(each["needs"]):
                 return Device(each["name"], self.architecture, launcher=launcher)
         lacking = (f"{each['name']} needs {', '.join(cpu.lacks(each['needs']))}" for each in held)

@@ -7,7 +7,8 @@ from typing import Any
 
 from regblock.errors import ModelError
 
-# Raise this when the manifest, programs.json, or what native.py expects of c/python.c changes.
+# Raise this when the manifest, programs.json, or what Python expects of python.so changes. A folder holds its own
+# python.so, so no other format can be loaded. tests/building/test_format.py notices most such changes.
 FORMAT = 1
 MANIFEST, PROGRAMS, WEIGHTS = "manifest.json", "programs.json", "weights.bin"
 LIBRARY, BINDING, HEADER, RUNNER = "libmodel.so", "python.so", "regblock.h", "run"

@@ -25,6 +25,7 @@ class Listing:
     """`implementation` is a class in this package. `needs` are extensions, as runtime/c/cpu.c names them.
 
     One that adds an accelerator has the code and CPU records of the target that it `accelerates`.
+    `gives_way` is an earlier target, and the vector length in bits at which that one is the better.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Listing:
     needs: tuple[str, ...] = ()
     optional: tuple[Extension, ...] = ()
     accelerates: str | None = None
+    gives_way: tuple[str, int] | None = None
 
     @property
     def vector_target(self) -> str:
@@ -77,7 +79,7 @@ _SVE_OPTIONS = (
 )
 _RISCV_OPTIONS = (_plain("zba"), _plain("zbb"))
 _RVV_OPTIONS = (*_RISCV_OPTIONS, _plain("zvfhmin"), Extension("zvfh", ("zvfh", "zfhmin"), ("zvfh", "zfhmin")))
-Z_OPTIONS = (Extension("vxe2", ("vector-enhancements-2",), ("vxe2",), "z15"),)
+_Z_OPTIONS = (Extension("vxe2", ("vector-enhancements-2",), ("vxe2",), "z15"),)
 
 # Within an architecture, weakest first.
 LISTINGS = (
@@ -86,25 +88,22 @@ LISTINGS = (
     Listing("avx2", "x86_64", "x86.Avx2", _AVX2, _AVX2_OPTIONS),
     Listing("avx512", "x86_64", "x86.Avx512", _AVX512, _AVX512_OPTIONS),
     Listing("neon", "aarch64", "arm.Neon", (), _NEON_OPTIONS),
-    Listing("sve", "aarch64", "sve.Sve", ("sve",), _SVE_OPTIONS),
+    Listing("sve", "aarch64", "sve.Sve", ("sve",), _SVE_OPTIONS, gives_way=("neon", 128)),  # for fewer loads
     Listing("rv64gc", "riscv64", "fixed.Scalar", (), _RISCV_OPTIONS),
     Listing("rvv", "riscv64", "riscv.Rvv", ("v",), _RVV_OPTIONS),
     Listing("power8", "ppc64le", "power.Power8"),
     Listing("power9", "ppc64le", "power.Power9", ("arch_3_00",)),
     Listing("power10", "ppc64le", "power.Power10", ("arch_3_1", "mma")),
     Listing("z196", "s390x", "fixed.Scalar"),
-    Listing("z14", "s390x", "z.Z14", ("vx", "vxe"), Z_OPTIONS),
-    Listing("nnpa", "s390x", "z.Z14", ("vx", "vxe"), Z_OPTIONS, accelerates="z14"),  # zDNN says if NNPA is there
+    Listing("z14", "s390x", "z.Z14", ("vx", "vxe"), _Z_OPTIONS),
+    Listing("nnpa", "s390x", "z.Z14", ("vx", "vxe"), _Z_OPTIONS, accelerates="z14"),  # zDNN says if NNPA is there
 )
 
 
 def ranked(architecture: str, vector_bits: int | None) -> list[Listing]:
-    """An architecture's listings, weakest first. SVE at NEON's width is the weaker: NEON's tiles need fewer loads.
-
-    An accelerator loses precision, so it is never chosen for being the strongest.
-    """
+    """An architecture's listings, weakest first. An accelerator loses precision, so it is left out."""
     listed = [each for each in LISTINGS if each.architecture in (None, architecture) and not each.accelerates]
-    return sorted(listed, key=lambda each: vector_bits == 128 and each.name == "neon")
+    return sorted(listed, key=lambda each: any(other.gives_way == (each.name, vector_bits) for other in listed))
 
 
 def parse_target(name: str) -> Choice:

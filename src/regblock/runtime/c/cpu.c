@@ -3,8 +3,6 @@
 
 int snprintf(char *, __SIZE_TYPE__, const char *, ...);
 
-#define APPEND(field, ...) \
-  snprintf(field + __builtin_strlen(field), sizeof field - __builtin_strlen(field), __VA_ARGS__)
 #define HAS(word, bit) ((uint64_t)(word) >> (bit) & 1)
 
 enum { AT_PLATFORM = 15, AT_HWCAP = 16, AT_HWCAP2 = 26, PR_SVE_GET_VL = 51, PR_RISCV_V_GET_CONTROL = 70 };

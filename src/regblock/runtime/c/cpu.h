@@ -4,6 +4,10 @@
 
 #include "kernel.h"
 
+// Adds to the text in an array, as far as it fits.
+#define APPEND(field, ...) \
+  snprintf(field + __builtin_strlen(field), sizeof field - __builtin_strlen(field), __VA_ARGS__)
+
 enum { REGBLOCK_CPU_SET_WORDS = 64 };
 
 typedef struct {

@@ -61,7 +61,6 @@ typedef union {
   void *pointer;
 } RegblockWord;
 
-typedef struct RegblockRequest RegblockRequest;
 typedef void RegblockTask(RegblockRequest *, int64_t task, uint8_t *scratch, const RegblockWord *words);
 
 struct RegblockRequest {

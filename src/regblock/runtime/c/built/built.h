@@ -1,4 +1,4 @@
-// What the parts of a built folder share. compiler/tables.py writes the tables that are declared here.
+// What the parts of a built folder share. building/tables.py writes the tables that are declared here.
 #pragma once
 
 #include "built/regblock.h"
@@ -29,6 +29,8 @@ typedef struct {
   const char *name;
   const char *const *needs;  // ends with NULL
   RegblockBuiltVariant variants[REGBLOCK_VARIANTS];
+  const char *rival;  // if not empty, a later target that is better where vectors have `rival_bits`
+  int64_t rival_bits;
 } RegblockBuiltTarget;
 
 // In the library. Targets are best first, and each list ends with an empty item.

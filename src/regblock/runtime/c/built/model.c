@@ -27,8 +27,6 @@ void regblock_model_free(void *data) { regblock_release(data); }
 
 static int out_of_memory(RegblockError *error) { return regblock_report(error, "out of memory"); }
 
-#define APPEND(text, ...) snprintf(text + strlen(text), sizeof text - strlen(text), __VA_ARGS__)
-
 static int report_failure(const RegblockBuiltEntry *entry, const RegblockOutcome *outcome, RegblockError *error) {
   if (outcome->status == REGBLOCK_OUT_OF_MEMORY)
     return regblock_report(error, "the request needs a block of %ld bytes, and there is no memory for it",
@@ -47,6 +45,21 @@ static _Bool is_named(const char *target, const char *name) {
   return !length || !strcmp(name, "native") || (!strncmp(target, name, length) && strchr("+", target[length]));
 }
 
+// The first extension that the target needs and the CPU lacks, or NULL.
+static const char *missing(const RegblockCpu *cpu, const RegblockBuiltTarget *target) {
+  const char *const *need = target->needs;
+  while (*need && regblock_cpu_has(cpu, *need)) ++need;
+  return *need;
+}
+
+// The target, or its rival if `name` allows that too.
+static const RegblockBuiltTarget *better_of(const RegblockBuiltTarget *target, const RegblockCpu *cpu, const char *name) {
+  if (!*target->rival || strtol(cpu->vector_bits, 0, 10) != target->rival_bits) return target;
+  for (const RegblockBuiltTarget *other = target; other->name; ++other)
+    if (is_named(other->name, target->rival) && is_named(other->name, name) && !missing(cpu, other)) return other;
+  return target;
+}
+
 static const RegblockBuiltTarget *choose_target(const char *name, RegblockError *error) {
   RegblockCpu cpu;
   regblock_detect_cpu(&cpu);
@@ -54,10 +67,8 @@ static const RegblockBuiltTarget *choose_target(const char *name, RegblockError 
   for (const RegblockBuiltTarget *target = regblock_built_targets; target->name; ++target) {
     APPEND(held, *held ? ", %s" : "%s", target->name);
     if (!is_named(target->name, name)) continue;
-    const char *const *need = target->needs;
-    while (*need && regblock_cpu_has(&cpu, *need)) ++need;
-    if (!*need) return target;
-    APPEND(lacking, "%s needs %s; ", target->name, *need);
+    if (!missing(&cpu, target)) return better_of(target, &cpu, name);
+    APPEND(lacking, "%s needs %s; ", target->name, missing(&cpu, target));
   }
   for (char *end; (end = strchr(cpu.notes, '\n'));) *end = end[1] ? ' ' : 0;
   if (*lacking)
@@ -147,7 +158,8 @@ RegblockModel *regblock_model_open(const char *folder, const char *name, int thr
     return regblock_report(error, "the number of threads must be from 1 to %d, or 0 for the default",
                            REGBLOCK_MOST_THREADS),
            NULL;
-  const RegblockBuiltTarget *target = check_format(folder, error) ? 0 : choose_target(name ?: getenv("REGBLOCK_TARGET") ?: "", error);
+  if (check_format(folder, error)) return 0;
+  const RegblockBuiltTarget *target = choose_target(name ?: getenv("REGBLOCK_TARGET") ?: "", error);
   if (!target) return 0;
   RegblockModel *model = malloc(sizeof *model);
   if (!model) return out_of_memory(error), NULL;

@@ -1,0 +1,41 @@
+"""A built folder holds its own python.so, which a later regblock calls. The format's number keeps the two in step."""
+
+import hashlib
+import re
+from dataclasses import fields
+
+import pytest
+
+import regblock
+from regblock.runtime import manifest
+from regblock.runtime.cpu import Report
+from regblock.runtime.program import Port, Status
+from regblock.toolchain import clang
+from regblock.zdnn import Counters
+
+# Never change a row. Raise manifest.FORMAT, and add one.
+INTERFACES = {1: "93b141c792ab72fe"}
+
+
+def interface():
+    """What python.so exports, without the parameters' names, and the layouts that Python shares with it."""
+    text = "".join((clang.SUPPORT / name).read_text() for name in ("python.c", "pool.c", "cpu.h", "runtime.h"))
+    functions = [
+        (" ".join(head.split()), [re.sub(r"(?<=[ *])\w+$", "", each.strip()) for each in parameters.split(",")])
+        for head, parameters in re.findall(r"^REGBLOCK_EXPORT ([^(]*)\(([^)]*)\)", text, re.MULTILINE)
+    ]
+    report = [(name, getattr(Report, name).size) for name, _ in Report._fields_]
+    records = [[field.name for field in fields(each)] for each in (Counters, Port)]
+    return sorted(functions), report, records, list(Status.__members__)
+
+
+def test_the_format_changes_with_the_interface():
+    assert hashlib.sha256(repr(interface()).encode()).hexdigest()[:16] == INTERFACES[manifest.FORMAT]
+
+
+def test_an_older_format_is_refused(tmp_path):
+    for name in manifest.FILES:
+        (tmp_path / name).touch()
+    manifest.write_manifest(tmp_path, {"format": manifest.FORMAT - 1})
+    with pytest.raises(regblock.ModelError, match="Build it again"):
+        regblock.InferenceSession(tmp_path)
