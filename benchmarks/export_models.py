@@ -6,7 +6,6 @@ Writes FOLDER/NAME/model.onnx and a CASE.npz for each case. A name that ends in 
 TorchScript exporter, and one that ends in "-published" is someone's own file. Needs torch, transformers and onnxscript.
 """
 
-import shutil
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,33 +14,19 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from exporting import Cases, Feed, Wrapped, export, write_folders
-from huggingface_hub import hf_hub_download
-
-RANDOM = np.random.default_rng(0)
-
-
-def noise(*shape: int, scale: float = 1.0) -> np.ndarray:
-    return scale * RANDOM.standard_normal(shape, np.float32)
-
-
-def ids(*shape: int, below: int = 20000) -> np.ndarray:
-    return RANDOM.integers(1, below, shape)
-
-
-def filled_cache(past: tuple[torch.Tensor, ...]) -> transformers.DynamicCache:
-    cache = transformers.DynamicCache()
-    for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-        cache.update(keys, values, layer)
-    return cache
-
-
-def flattened(cache: transformers.DynamicCache) -> list[torch.Tensor]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-
-
-def past_feed(layers: int, *shape: int) -> Feed:
-    return {f"past.{layer}.{kind}": noise(*shape) for layer in range(layers) for kind in ("key", "value")}
+from exporting import (
+    Cases,
+    Feed,
+    Wrapped,
+    download,
+    export,
+    filled_cache,
+    flattened,
+    ids,
+    noise,
+    past_feed,
+    write_folders,
+)
 
 
 def distilgpt2(path: Path, traced: bool) -> Cases:
@@ -96,10 +81,6 @@ def tagger(layer: type[torch.nn.RNNBase], path: Path, traced: bool) -> Cases:
     parts = torch.nn.ModuleList([torch.nn.Embedding(20000, 128), recurrent, torch.nn.Linear(512, 17)])
     export(Wrapped(parts, tag), path, traced, {"tokens": ids(2, 5)}, [{0: "batch", 1: "length"}])
     return {"b1": {"tokens": ids(1, 64)}, "b32": {"tokens": ids(32, 40)}, "b3": {"tokens": ids(3, 5)}}
-
-
-def download(repository: str, file: str, path: Path) -> None:
-    shutil.copyfile(hf_hub_download(repository, file), path)
 
 
 def piper(path: Path) -> Cases:

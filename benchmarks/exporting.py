@@ -1,13 +1,44 @@
-"""What the export scripts share: PyTorch's two exporters, and the folders that benchmarks/models.py reads."""
+"""What the export scripts share: random inputs, PyTorch's two exporters, and the folders that the benchmarks read."""
 
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
+from huggingface_hub import hf_hub_download
 
 Feed = dict[str, np.ndarray]
 Cases = dict[str, Feed]
+RANDOM = np.random.default_rng(0)
+
+
+def noise(*shape: int, scale: float = 1.0) -> np.ndarray:
+    return scale * RANDOM.standard_normal(shape, np.float32)
+
+
+def ids(*shape: int, below: int = 20000) -> np.ndarray:
+    return RANDOM.integers(1, below, shape)
+
+
+def filled_cache(past: tuple[torch.Tensor, ...]) -> transformers.DynamicCache:
+    cache = transformers.DynamicCache()
+    for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+        cache.update(keys, values, layer)
+    return cache
+
+
+def flattened(cache: transformers.DynamicCache) -> list[torch.Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def past_feed(layers: int, *shape: int) -> Feed:
+    return {f"past.{layer}.{kind}": noise(*shape) for layer in range(layers) for kind in ("key", "value")}
+
+
+def download(repository: str, file: str, path: Path) -> None:
+    shutil.copyfile(hf_hub_download(repository, file), path)
 
 
 class Wrapped(torch.nn.Module):
