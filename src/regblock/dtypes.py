@@ -3,7 +3,7 @@
 import importlib
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,8 +87,7 @@ class Product:
         return element if self.group == 1 else DType.of("u", element.bits * self.group)
 
 
-@dataclass(frozen=True)
-class Blocking:
+class Blocking(NamedTuple):
     """Unsigned weights of `bits`, in blocks of `length` along K, as rows of 32-bit words with one column per column.
 
     A block's *record* is `words` rows of weights, the first in each word's lowest bits; then a row of float32 scales;
@@ -112,8 +111,7 @@ class Blocking:
         return self.words + 1 + (self.zero is None)
 
 
-@dataclass(frozen=True)
-class NarrowTypes:
+class NarrowTypes(NamedTuple):
     """What the passes know of a target: its narrow products, best first, and whether it widens float16 cheaply."""
 
     products: tuple[Product, ...]

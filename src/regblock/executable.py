@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -65,7 +64,7 @@ class Executable:
         optimistic, branches = True, dict[int, bool]()
         while True:
             variant = variant_for(self.source, feed, self._specialised)
-            variant = replace(variant, optimistic=optimistic, branches=tuple(branches.items()))
+            variant = variant._replace(optimistic=optimistic, branches=tuple(branches.items()))
             program = self._program(variant, feed)
             try:
                 if program is not None:

@@ -26,8 +26,10 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True, init=False, repr=False, eq=False)
 class _Common:
+    """Only the public classes get generated methods, which take time at import."""
+
     logid: str = ""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -42,7 +44,7 @@ class _Common:
         return self._entries[key]
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True, init=False, repr=False, eq=False)
 class _Hints(_Common):
     """What steers ONNX Runtime's own machinery. It is kept, and changes nothing here."""
 

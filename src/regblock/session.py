@@ -5,8 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from regblock.dtypes import Array
 from regblock.errors import Error, InputError
@@ -24,8 +23,7 @@ from regblock.variants import NeedsOtherBranch
 from regblock.zdnn import Counters
 
 
-@dataclass(frozen=True)
-class NodeArg:
+class NodeArg(NamedTuple):
     """An input or an output, as ONNX Runtime describes it."""
 
     name: str
@@ -33,8 +31,7 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
+class ModelMetadata(NamedTuple):
     producer_name: str
     graph_name: str
     graph_description: str

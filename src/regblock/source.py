@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regblock.errors import InputError, ModelError
 from regblock.external import external_file
@@ -21,8 +20,7 @@ if TYPE_CHECKING:
 _HUB = "hf:"
 
 
-@dataclass(frozen=True)
-class Argument:
+class Argument(NamedTuple):
     """An input or an output. `shape` holds numbers, names and None, and is itself None if the rank is unknown."""
 
     name: str

@@ -1,17 +1,15 @@
 """A model's files by value, so that a pickled session works on a machine that shares no disk with this one."""
 
 import hashlib
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from regblock.errors import ModelError
 from regblock.runtime.manifest import FILES, read_manifest
 from regblock.source import Source
 
 
-@dataclass(frozen=True)
-class Parcel:
+class Parcel(NamedTuple):
     """`files` are by their paths within a folder, and `main` is the model among them: "." for a built folder."""
 
     main: str
@@ -39,6 +37,8 @@ class Parcel:
         """The model, and an object that keeps its files for as long as it lives."""
         if len(self.files) == 1:
             return self.files[self.main], None
+        import tempfile
+
         folder = tempfile.TemporaryDirectory(prefix="regblock-")
         for name, content in self.files.items():
             (path := Path(folder.name, name)).parent.mkdir(parents=True, exist_ok=True)

@@ -1,13 +1,13 @@
 """The forms in which one model is compiled. Nearly every request is served by the first, `Variant()`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from regblock.errors import InputError
 from regblock.zdnn import Accelerator
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """An `optimistic` form assumes ordinary shapes, and checks that they are.
 
     `ranks` are those of inputs that declare none. `values` are (name, shape, bytes) of inputs that decide a rank or an

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 # DLFLOAT16 has 9 bits of fraction and no subnormals, so a tensor whose largest magnitude is below `FAINTEST` would
 # lose more to underflow than to rounding.
@@ -23,8 +24,7 @@ TYPES = {"dlfloat16": 1 << 15, "float32": 1 << 9, "int8": 1 << 7, "int32": 1 << 
 LAYOUTS = {"features": 1 << 31, "kernel": 1 << 30, "weights": 1 << 29, "generic": 1}
 
 
-@dataclass(frozen=True)
-class Operator:
+class Operator(NamedTuple):
     """`zdnn_SYMBOL`, and all that it needs of the machine. Format 1 of the parameter block came with Telum II."""
 
     symbol: str

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ class _Contents:
                 ) from None
             self.objects += compiled.objects
             variants[kind] = {
-                name: entry_to_record(replace(entry, library=Path(manifest.LIBRARY)))
+                name: entry_to_record(entry._replace(library=Path(manifest.LIBRARY)))
                 | {"weights": [None if each is None else self._place(each) for each in compiled.constants[name]]}
                 for name, entry in compiled.entries.items()
             }
@@ -101,8 +101,8 @@ def _write_data(folder: Path, architecture: Architecture, contents: _Contents) -
     source, order = contents.source, architecture.byte_order
     weights = (each.astype(each.dtype.newbyteorder(order), copy=False) for each in contents.weights)
     interface = {
-        "inputs": [asdict(each) for each in source.inputs],
-        "outputs": [asdict(each) for each in source.outputs],
+        "inputs": [each._asdict() for each in source.inputs],
+        "outputs": [each._asdict() for each in source.outputs],
         "overridable": [],
         "external": [],
         "metadata": source.metadata,
@@ -131,7 +131,7 @@ def build_folder(source: Source, devices: Sequence[Device], destination: Path) -
     with staging(destination) as folder:
         for device in devices:
             entry = contents.add(device)
-        outputs = [replace(port, name=each.name) for each, port in zip(source.outputs, entry.outputs, strict=True)]
+        outputs = [port._replace(name=each.name) for each, port in zip(source.outputs, entry.outputs, strict=True)]
         targets = [_target_facts(device) for device in devices]
         with stage("Writing the folder"):
             programs = _write_data(folder, architecture, contents)

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +91,7 @@ class BuiltFolder:
             raise TargetError(f"{self.folder} holds {', '.join(self._variants)}, not {device.target}")
         records = self._variants[device.target]["usual" if variant.optimistic else "general"]
         entries = {
-            name: replace(entry_from_record(record, self._path), run_time=self._path / BINDING)
+            name: entry_from_record(record, self._path)._replace(run_time=self._path / BINDING)
             for name, record in records.items()
         }
         constants = {

@@ -2,10 +2,9 @@
 
 import ctypes
 import functools
-import subprocess
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from regblock.errors import ToolchainError
 from regblock.runtime import support
@@ -14,8 +13,7 @@ from regblock.toolchain import emulator
 from regblock.toolchain.architectures import Architecture
 
 
-@dataclass(frozen=True)
-class Cpu:
+class Cpu(NamedTuple):
     """`core` is the model's IDs. `notes` say why something that is present can't be used."""
 
     extensions: tuple[str, ...]
@@ -55,6 +53,8 @@ def detect(library: Path | None = None) -> Cpu:
 
 @functools.cache
 def detect_emulated(architecture: Architecture, launcher: tuple[str, ...]) -> Cpu:
+    import subprocess
+
     done = subprocess.run([*launcher, support.prober(architecture)], capture_output=True)
     if done.returncode:
         said = emulator.complaint(done.stderr, architecture)

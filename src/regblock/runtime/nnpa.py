@@ -5,9 +5,9 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from regblock.dtypes import DType
 from regblock.errors import TargetError
@@ -37,8 +37,7 @@ def _version(number: int) -> str | None:
     return ".".join("x" if part == 255 else str(part) for part in number.to_bytes(4, "big")[1:]) if number else None
 
 
-@dataclass(frozen=True)
-class Facility:
+class Facility(NamedTuple):
     """The library's answers, in the order of c/zdnn.c. Operators, types and layouts are sets of bits.
 
     `problem` says why NNPA can't be used.
@@ -109,7 +108,7 @@ def with_accelerator(device: Device, precision: str | None = None, *, is_native:
     """
     choice, accelerated = parse_target(device.target), listing("nnpa")
     if is_native and choice.listing.name == accelerated.accelerates and precision in ("dlfloat16", "int8"):
-        choice = replace(choice, listing=accelerated)
+        choice = choice._replace(listing=accelerated)
     if choice.listing != accelerated:
         return device
     settings, facility = replace(device.settings, precision=precision_of(precision)), ask(device)

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,16 +28,14 @@ class NeedsGeneralCode(Exception):
     """An assumption that only protects an optimisation doesn't hold for this request."""
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     name: str
     dtype: DType
     rank: int
     is_strided: bool = False
 
 
-@dataclass(frozen=True)
-class EntryPoint:
+class EntryPoint(NamedTuple):
     library: Path
     name: str
     inputs: Sequence[Port]

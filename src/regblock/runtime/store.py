@@ -1,14 +1,11 @@
 """Compiled graphs in the cache: a record that names a library, and apart from it the prepared weights."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from regblock.dtypes import Array, DType
 from regblock.progress import stage
@@ -18,8 +15,7 @@ from regblock.runtime.weights import map_weights, write_weights
 from regblock.toolchain import cache
 
 
-@dataclass(frozen=True)
-class Compiled:
+class Compiled(NamedTuple):
     """`entries` are as lower/library.py describes them. `constants` has None for each weight that "prepare" gives."""
 
     entries: dict[str, EntryPoint]
@@ -38,12 +34,19 @@ class Compiled:
         return device.load(self.entries["run"], self.weights(device), threads)
 
 
+def _sources(folder: str) -> Iterator[tuple[str, int, int]]:
+    """Each source file's name, size and time. Every process lists them, and pathlib is several times as slow."""
+    for entry in os.scandir(folder):
+        if entry.name.endswith((".py", ".c", ".h")):
+            yield entry.name, entry.stat().st_size, entry.stat().st_mtime_ns
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
 @functools.cache
 def compiler_identity() -> str:
     """Changes with any file of this package, so that no cached result outlives the code that made it."""
-    files = (Path(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
-    statuses = ((file.name, file.stat()) for file in files if file.suffix in (".py", ".c", ".h"))
-    return cache.key(sorted((name, status.st_size, status.st_mtime_ns) for name, status in statuses))
+    return cache.key(sorted(_sources(str(Path(__file__).parents[1]))))
 
 
 def entry_to_record(entry: EntryPoint) -> dict[str, Any]:

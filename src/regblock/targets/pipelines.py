@@ -1,10 +1,9 @@
 """What predicting a K loop's cycles needs to know of a core. The figures are nominal: they rank tiles, no more."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(NamedTuple):
     """In a cycle the core starts `issue` instructions, of which `multipliers` multiply-add and `loads` load.
 
     `latency` is from one multiply-add to the next on the same accumulator. A unit takes `beats` cycles over each

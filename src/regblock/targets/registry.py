@@ -1,13 +1,12 @@
 """The targets by name, and the optional extensions that a name may add, as in `neon+dotprod+i8mm`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from regblock.errors import TargetError
 
 
-@dataclass(frozen=True)
-class Extension:
+class Extension(NamedTuple):
     """`features` are LLVM's names for what it enables, and `needs` the system's. Each may also be given by `alias`."""
 
     name: str
@@ -20,8 +19,7 @@ def _plain(name: str) -> Extension:
     return Extension(name, (name,), (name,))
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     """`implementation` is a class in this package. `needs` are extensions, as runtime/c/cpu.c names them.
 
     One that adds an accelerator has the code and CPU records of the target that it `accelerates`.
@@ -41,8 +39,7 @@ class Listing:
         return self.accelerates or self.name
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """A listing with some of its optional extensions, in the listing's order. `str` gives its one canonical name."""
 
     listing: Listing
@@ -58,11 +55,11 @@ class Choice:
 
     @property
     def unaccelerated(self) -> "Choice":
-        return replace(self, listing=listing(self.listing.vector_target))
+        return self._replace(listing=listing(self.listing.vector_target))
 
     def extended(self, is_usable: Callable[[str], bool]) -> "Choice":
         """With every optional extension whose needs are all usable."""
-        return replace(self, extensions=tuple(e for e in self.listing.optional if all(map(is_usable, e.needs))))
+        return self._replace(extensions=tuple(e for e in self.listing.optional if all(map(is_usable, e.needs))))
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from regblock.atomic import replacing
 from regblock.errors import InputError
+from regblock.homes import user_folder
 from regblock.targets.records import KIB, Record, record_for_core
 from regblock.targets.registry import listing
 from regblock.zdnn import Costs
@@ -42,10 +42,8 @@ class Tuning:
 
 def default_file() -> Path:
     """Not in the cache, which may be deleted at any time."""
-    import platformdirs  # not at the top, because a built folder is loaded with only NumPy
-
     named = os.environ.get("REGBLOCK_TUNING")
-    return Path(named).expanduser() if named else Path(platformdirs.user_config_dir("regblock"), "tuning.json")
+    return Path(named).expanduser() if named else user_folder("config") / "tuning.json"
 
 
 def model_name(core: str | None, vector_bits: int | None) -> str:
@@ -135,6 +133,8 @@ def tuning_for_build(path: Path, target: str, cpu: str | None) -> Tuning | None:
 
 def remember(path: Path, model: str, target: str, tuning: Tuning | Costs, note: str) -> None:
     """Replaces one entry. The file changes whole or not at all, and writers take turns."""
+    from regblock.atomic import replacing
+
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)

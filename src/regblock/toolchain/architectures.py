@@ -1,14 +1,12 @@
 """What the compiler, the linker and the emulator need to know about each architecture."""
 
 import platform
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from regblock.errors import TargetError
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     """`name` is that of `uname -m`. `glibc` is the oldest symbol version there, and `headers` ziglang's name for it."""
 
     name: str

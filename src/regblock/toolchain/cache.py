@@ -10,30 +10,31 @@ import hashlib
 import json
 import os
 import stat
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from regblock.errors import ToolchainError
+from regblock.homes import user_folder
 from regblock.toolchain import upkeep
 from regblock.toolchain.upkeep import SEAL, WORKING
+
+if TYPE_CHECKING:
+    from tempfile import TemporaryDirectory
 
 # A file changed this recently could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2
 _ALWAYS_HASHED = 2**20  # bytes; larger entries are hashed only if their time has changed
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_WRITABLE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, *_NO_ROOM)
-_SPARE: list[tempfile.TemporaryDirectory[str]] = []
+_SPARE: "list[TemporaryDirectory[str]]" = []
 
 
 def folder() -> Path:
-    import platformdirs  # not at the top, because a built folder is loaded with only NumPy
-
-    return Path(os.environ.get("REGBLOCK_CACHE") or platformdirs.user_cache_dir("regblock")).expanduser().absolute()
+    return Path(os.environ.get("REGBLOCK_CACHE") or user_folder("cache")).expanduser().absolute()
 
 
 def key(*parts: object) -> str:
@@ -69,12 +70,18 @@ def find(kind: str, name: str) -> Path | None:
     return None
 
 
+def _temporary_folder(prefix: str, place: Path | None = None) -> "TemporaryDirectory[str]":
+    import tempfile
+
+    return tempfile.TemporaryDirectory(prefix=prefix, dir=place)
+
+
 def _write(root: Path, kind: str, name: str, make: Callable[[Path], object]) -> Path:
     place = root / kind
     root.mkdir(0o700, parents=True, exist_ok=True)
     place.mkdir(0o700, exist_ok=True)
     _check_private(place)
-    with tempfile.TemporaryDirectory(prefix=WORKING, dir=place) as private:
+    with _temporary_folder(WORKING, place) as private:
         file, seal = Path(private, name), Path(private, f"{name}{SEAL}")
         make(file)
         status = file.stat()
@@ -98,7 +105,7 @@ def write(kind: str, name: str, make: Callable[[Path], object]) -> Path:
         problem = f"can't write to the cache in {folder()} ({error.strerror})"
     try:
         if not _SPARE:
-            _SPARE.append(tempfile.TemporaryDirectory(prefix="regblock-"))
+            _SPARE.append(_temporary_folder("regblock-"))
         written = _write(Path(_SPARE[0].name), kind, name, make)
     except OSError as error:
         raise ToolchainError(f"{problem}, nor to a temporary folder ({error.strerror}); set REGBLOCK_CACHE") from error

@@ -4,9 +4,7 @@ import errno
 import functools
 import importlib.util
 import os
-import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from regblock.errors import ToolchainError
@@ -56,6 +54,8 @@ def identity() -> str:
 
 
 def run(tool: str, *arguments: str | Path, source: str = "") -> str:
+    import subprocess
+
     done = subprocess.run([_zig_folder() / "zig", tool, *arguments], input=source, text=True, capture_output=True)
     for code in (errno.ENOSPC, errno.EDQUOT) if done.returncode else ():
         if os.strerror(code).lower() in done.stderr.lower():
@@ -84,13 +84,19 @@ def assembly(source: str, architecture: Architecture, flags: Sequence[str] = ())
 
 
 def objects(sources: Sequence[str], architecture: Architecture, flags: Sequence[str] = ()) -> list[Path]:
-    """Compile C, side by side, into the cache."""
+    """Compile C, side by side, into the cache. The longest start first, so that all cores end together."""
+    names = {source: f"{cache.key(identity(), architecture, flags, source)}.o" for source in sources}
+    found = {source: file for source, name in names.items() if (file := cache.find("objects", name))}
 
     def compiled(source: str) -> Path:
         def make(output: Path) -> None:
             run("clang", *command(architecture, flags), "-c", "-xc", "-", "-o", output, source=source)
 
-        return cache.entry("objects", f"{cache.key(identity(), architecture, flags, source)}.o", make)
+        return cache.entry("objects", names[source], make)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(compiled, sources))
+    if missing := sorted(names.keys() - found.keys(), key=len, reverse=True):
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            found.update(zip(missing, pool.map(compiled, missing), strict=True))
+    return [found[source] for source in sources]

@@ -1,7 +1,6 @@
 """Starts programs of another architecture under QEMU."""
 
 import os
-import shutil
 from pathlib import Path
 
 from regblock.errors import TargetError
@@ -13,6 +12,8 @@ _CPUS = {"riscv64": "rv64,v=true,vlen=256,zfh=true,zvfh=true", "ppc64le": "power
 
 def command(architecture: Architecture) -> list[str]:
     """What to put before a program's own command line."""
+    import shutil
+
     program = shutil.which(f"qemu-{architecture.name}")
     if program is None:
         raise TargetError(f"running {architecture.name} code here needs qemu-{architecture.name} on PATH")

@@ -1,12 +1,10 @@
 """Keeps the cache within its size. Only sealed entries and working folders are touched, never a user's own files."""
 
 import os
-import random
-import shutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from regblock.errors import InputError
 
@@ -18,8 +16,7 @@ _BYTES_BETWEEN_TRIMS = 2**22  # on average
 _BLOCK = 4096
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     file: Path
     size: int  # on disk, with its seal
     last_used: float
@@ -48,6 +45,8 @@ def entries(root: Path) -> list[Entry]:
 
 def trim(root: Path, most_bytes: int, spare_seconds: float = _IN_USE_SECONDS) -> None:
     """Remove what was used longest ago, and what killed writers left behind."""
+    import shutil
+
     now, listed = time.time(), entries(root)
     total = sum(entry.size for entry in listed)
     for entry in sorted(listed, key=lambda entry: entry.last_used):
@@ -62,5 +61,5 @@ def trim(root: Path, most_bytes: int, spare_seconds: float = _IN_USE_SECONDS) ->
 
 def trim_if_due(root: Path, bytes_written: int) -> None:
     """Listing the cache costs more than writing a small entry, so it is done with a chance that grows with the size."""
-    if random.SystemRandom().randrange(_BYTES_BETWEEN_TRIMS) < bytes_written + _BLOCK:
+    if int.from_bytes(os.urandom(8)) % _BYTES_BETWEEN_TRIMS < bytes_written + _BLOCK:
         trim(root, limit())
