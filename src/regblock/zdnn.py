@@ -86,8 +86,7 @@ class Costs:
     cpu_element: int
 
 
-@dataclass(frozen=True)
-class Accelerator:
+class Accelerator(NamedTuple):
     """What code is compiled to expect. Each region asks again when it runs, so a wrong guess only costs time.
 
     `limits` are the largest extents of the four dimensions, outermost first. Without `costs`, it is given everything
@@ -114,8 +113,7 @@ TELUM_II = Accelerator(
 )
 
 
-@dataclass(frozen=True)
-class Counters:
+class Counters(NamedTuple):
     """What one request did on the accelerator, in the order of runtime/c/accelerator.h. Bytes are transformed ones.
 
     Each region is counted once: in `regions` if the accelerator finished it; in `declined` if its shapes or the machine

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from dataclasses import fields
 
 import pytest
 
@@ -25,7 +24,7 @@ def interface():
         for head, parameters in re.findall(r"^REGBLOCK_EXPORT ([^(]*)\(([^)]*)\)", text, re.MULTILINE)
     ]
     report = [(name, getattr(Report, name).size) for name, _ in Report._fields_]
-    records = [[field.name for field in fields(each)] for each in (Counters, Port)]
+    records = [list(each._fields) for each in (Counters, Port)]
     return sorted(functions), report, records, list(Status.__members__)
 
 

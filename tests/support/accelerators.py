@@ -65,7 +65,7 @@ def machine(profile, *, costed=False, precision="dlfloat16", **details):
     target = "z14" if is_real(profile, **details) else choose_device().target
     device = on_machine(guarded(target, caches=None), profile, **details)
     accelerator = nnpa.ask(device).accelerator
-    accelerator = accelerator if costed else replace(accelerator, costs=None)
+    accelerator = accelerator if costed else accelerator._replace(costs=None)
     return replace(device, settings=Settings(precision, accelerator))
 
 

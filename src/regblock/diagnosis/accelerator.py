@@ -72,6 +72,6 @@ def check_accelerator(device: Device) -> Iterator[dict[str, Any]]:
     facility = nnpa.ask(device)
     if facility.problem:
         yield {"target": device.target, "kernel": "NNPA", "error": None, "tolerance": None, "problem": facility.problem}
-    forced = replace(facility.accelerator, costs=None)
+    forced = facility.accelerator._replace(costs=None)
     cases = [case for case, needs in _CASES if set(needs.split()) <= set(forced.operators)]
     yield from check_kernels(replace(device, settings=Settings(accelerator=forced)), cases)

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -87,7 +86,7 @@ def profile(
         "count": sum(step["conversions"] for step in steps),
         "bytes": sum(step["converted_bytes"] for step in steps),
     }
-    record["accelerator"] = asdict(twin.counters)
+    record["accelerator"] = twin.counters._asdict()
     with stage("Checking the outputs"):
         record["provenance"] = provenance(device, threads) | {"error": peers.numerical_error(source, feed, outputs)}
     return record

@@ -58,7 +58,7 @@ class Facility(NamedTuple):
     def accelerator(self) -> Accelerator:
         names = tuple(name for index, name in enumerate(OPERATORS) if self.operators >> index & 1)
         generation = TELUM_II if any(OPERATORS[name].block_format for name in names) else TELUM
-        return replace(generation, operators=names, limits=self.limits, largest_bytes=self.largest_bytes)
+        return generation._replace(operators=names, limits=self.limits, largest_bytes=self.largest_bytes)
 
     def record(self) -> dict[str, Any]:
         return {
@@ -136,7 +136,7 @@ def with_costs(device: Device, costs: Costs | None) -> Device:
     if costs is None or device.settings.accelerator is None:
         return device
     return replace(
-        device, settings=replace(device.settings, accelerator=replace(device.settings.accelerator, costs=costs))
+        device, settings=replace(device.settings, accelerator=device.settings.accelerator._replace(costs=costs))
     )
 
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import fields
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -50,7 +49,7 @@ class Program(ABC):
     def __init__(self, entry: EntryPoint, weights: Sequence[Array]) -> None:
         self.entry, self.weights = entry, weights
         self.costs: dict[str, float] = {}  # the seconds that "compile" and "prepare_weights" once took
-        self._counts = np.zeros(len(fields(Counters)), np.int64)
+        self._counts = np.zeros(len(Counters._fields), np.int64)
 
     @property
     def counters(self) -> Counters:
@@ -59,7 +58,7 @@ class Program(ABC):
 
     @counters.setter
     def counters(self, counters: Counters) -> None:
-        self._counts[:] = list(vars(counters).values())
+        self._counts[:] = counters
 
     @abstractmethod
     def run(self, *arrays: Array) -> list[Array]:

@@ -33,7 +33,7 @@ def best_seconds(program: Program, *arrays: Array) -> float:
 def measure_costs(device: Device, accelerator: Accelerator, seconds: Callable[..., float] = best_seconds) -> Costs:
     """`seconds(program, *inputs)` times one request, on one thread."""
     weights = np.random.default_rng(0).standard_normal((_WIDTH, _WIDTH), np.float32) / np.float32(_WIDTH**0.5)
-    offloaded = Settings("dlfloat16", replace(accelerator, costs=None))
+    offloaded = Settings("dlfloat16", accelerator._replace(costs=None))
 
     def timed(function: Callable[[Tensor, Tensor], Tensor], settings: Settings = offloaded) -> Array:
         """The time that a request takes at all, and what each element adds to it."""

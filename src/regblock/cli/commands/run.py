@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -56,7 +55,7 @@ def command(
     if as_json:
         described = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in outputs.items()}
         record = {"target": device.target, "emulated": is_emulated, "sample_inputs": not inputs, "outputs": described}
-        record |= {"nnpa": asdict(executable.counters)} if is_accelerated else {}
+        record |= {"nnpa": executable.counters._asdict()} if is_accelerated else {}
         return print_json(record | {"seconds": None if is_emulated else seconds})
     for label, arrays in (("sample input", {} if inputs else feed), ("output", outputs)):
         for name, array in arrays.items():
