@@ -55,6 +55,15 @@ def group_normalization(
     return build.reshape(build.add(scaled, _per_channel(bias, result, "the bias")), x.shape)
 
 
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(x: Tensor, axes: list[int]) -> Tensor:
+    """ONNX's function body takes E[x^2] - E[x]^2, which cancels to nothing when the mean is large."""
+    wide = build.cast(x, x.dtype.arithmetic)
+    deviation = build.subtract(wide, build.mean(wide, axes))
+    spread = build.apply("square_root", build.mean(build.multiply(deviation, deviation), axes))
+    return build.cast(build.divide(deviation, build.add(spread, 1e-9)), x.dtype)
+
+
 @operator("LpNormalization")
 def lp_normalization(x: Tensor, axis: int, p: int) -> Tensor:
     wide = build.cast(x, x.dtype.arithmetic)
