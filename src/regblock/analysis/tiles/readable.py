@@ -1,10 +1,12 @@
 """Rewrites a printed function for people. The printer gives every value a line and a number; this folds them up."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 _NAME = re.compile(r"\b[psv]\d+\b")
 _DEFINITION = re.compile(r"\s*\w+ \*?([psv]\d+) = (.*);")
+_COPY = re.compile(r"\s*(?:\w+ )?[psv]\d+ = ([psv]\d+);")
 _WRITTEN = re.compile(r"(?:^\s*|&)([psv]\d+)\b(?: = |[,)])")
 _LANE_COUNT = re.compile(r"(?:__riscv_vsetvlmax_\w+|svcnt[bhwd])\(\)")
 _INDEXING = re.compile(r"[\w ()+*/-]+")
@@ -20,6 +22,7 @@ def readable(definition: str, parameters: Sequence[str]) -> str:
         lines = definition.split("\n")
     variables = dict.fromkeys(name for line in lines for name in _WRITTEN.findall(line))
     names = dict(zip(_NAME.findall(lines[0]), parameters, strict=True))
+    mentions = Counter(_NAME.findall(definition))
     counts: dict[str, int] = {}
     kept = []
 
@@ -37,7 +40,7 @@ def readable(definition: str, parameters: Sequence[str]) -> str:
             name, expression = defined.groups()
             if name in variables:
                 names[name] = fresh("pair" if "pair" in line else "position" if name[0] == "p" else "sum")
-            elif _is_foldable(name, expression, variables, lines[index + 1 : index + 4], definition):
+            elif _is_foldable(name, expression, variables, lines[index + 1 : index + 4], mentions[name]):
                 text = renamed(expression)
                 names[name] = text if _ATOM.fullmatch(text) else f"({text})"
                 continue
@@ -51,18 +54,19 @@ def readable(definition: str, parameters: Sequence[str]) -> str:
     return re.sub(r"\(int64_t\)(\d+)(?:LL?)?|\b([1-9]\d*)LL?\b", r"\1\2", "\n".join(kept))
 
 
-def _is_foldable(name: str, expression: str, variables: dict[str, None], following: list[str], whole: str) -> bool:
+def _is_foldable(name: str, expression: str, variables: dict[str, None], following: list[str], mentions: int) -> bool:
     """Index arithmetic on constants may move anywhere. Anything else must be used once, before anything is written."""
-    mention, calls = re.compile(rf"\b{name}\b"), re.findall(r"(\w+)\(", expression)
+    calls = re.findall(r"(\w+)\(", expression)
     is_index = name[0] != "v" and _INDEXING.fullmatch(expression) and not expression.startswith("*")
     if is_index and not calls and variables.keys().isdisjoint(_NAME.findall(expression)):
         return True
-    if len(mention.findall(whole)) != 2 or "{" in expression:
+    if mentions != 2 or "{" in expression:
         return False
     if expression in variables:
         for line in following:
-            if mention.search(line):
+            if name in _NAME.findall(line):
                 return not line.endswith("{")
             if not _DEFINITION.fullmatch(line):
                 break
-    return bool(re.fullmatch(rf"\s*(?:\w+ )?[psv]\d+ = {name};", following[0]))
+    copy = _COPY.fullmatch(following[0])
+    return copy is not None and copy[1] == name
