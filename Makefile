@@ -8,11 +8,11 @@ demo: .venv/.demo
 	.venv/bin/python examples/nearest_sentences.py
 
 test: .venv/.develop emulators inspectors
-	.venv/bin/pytest -n auto
+	.venv/bin/pytest -n auto --dist worksteal
 
 # Adds the slow tests: installing, and regblock in other architectures' Python.
 test-all: .venv/.develop emulators inspectors roots
-	.venv/bin/pytest -n auto -m ''
+	.venv/bin/pytest -n auto --dist worksteal -m ''
 
 # Races the peers. MODELS holds NAME/model.onnx beside each CASE.npz; the published MiniLM is added to it.
 MODELS ?= .tools/models

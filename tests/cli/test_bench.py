@@ -1,6 +1,7 @@
 """What a profile holds. How long anything takes is not for tests to say."""
 
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 
 import regblock
 from regblock.profiling.steps import TERMS
+from regblock.runtime.device import place_of, requested_target
+from regblock.targets.tuning import model_name, remember
+from regblock.zdnn import TELUM
 from tests.support.accelerators import environment
 from tests.support.commands import regblock_command
 from tests.support.graphs import noise
@@ -102,10 +106,16 @@ def test_bad_use(arguments, message):
 
 
 def test_an_operator_that_the_accelerator_lacks_shows_as_conversions_and_a_fallback(tmp_path):
+    """Its costs are tuned to nothing, so that it takes products small enough to count instruction by instruction."""
+    variables = environment("telum") | {"REGBLOCK_TUNING": str(tmp_path / "tuning.json")}
+    costs = replace(TELUM.costs, call=1, multiply_add=1, element=1, convert_element=1, restore_element=1)
+    cpu = place_of(requested_target("nnpa"))[2]
+    remember(tmp_path / "tuning.json", model_name(cpu.core, cpu.vector_bits), "nnpa", costs, "")
+
     def profile(middle):
-        text = f"(float[64,128] x) => (float[64,128] y) {{ a = MatMul(x, v) b = {middle}(a) y = MatMul(b, w) }}"
-        (tmp_path / "m.onnx").write_bytes(model(text, v=noise(128, 128) / 11, w=noise(128, 128, seed=1) / 11))
-        done = regblock_command("bench", tmp_path / "m.onnx", "--target", "nnpa", "--json", **environment("telum"))
+        text = f"(float[4,16] x) => (float[4,16] y) {{ a = MatMul(x, v) b = {middle}(a) y = MatMul(b, w) }}"
+        (tmp_path / "m.onnx").write_bytes(model(text, v=noise(16, 16) / 4, w=noise(16, 16, seed=1) / 4))
+        done = regblock_command("bench", tmp_path / "m.onnx", "--target", "nnpa", "--json", **variables)
         record = json.loads(done.stdout)
         fallbacks = [step["nodes"] for step in record["steps"] if step["term"] == "fallbacks" and step["calls"]]
         return record["conversions"]["count"], fallbacks

@@ -5,7 +5,7 @@ from regblock.graph import build
 from regblock.graph.composites import Attention
 from regblock.graph.core import make
 from tests.support.devices import on_every_vector_length
-from tests.support.graphs import assert_close, compiled, noise, spec
+from tests.support.graphs import assert_close, graph_of, loaded, noise, spec
 
 LOWEST = np.finfo(np.float32).min
 
@@ -33,14 +33,18 @@ def masks(queries, keys):
             yield np.where(mask, noise(queries, keys, seed=3), np.float32(fill))
 
 
-@on_every_vector_length
-@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (35, 35), (9, 70)])
-def test_any_mask(device, queries, keys):
+def masked_attention():
     def graph(q, k, v, bias):
         return make(Attention(0.3, zero_nan=True), q, k, v, build.broadcast_to(bias, (*q.shape[:-1], k.shape[-2])))
 
     specs = spec((1, 2, "q", "d")), spec((1, 2, "k", "d")), spec((1, 2, "k", "e")), spec(("q", "k"), strided=True)
-    run = compiled(device, graph, *specs, threads=2)
+    return graph_of(graph, *specs)
+
+
+@on_every_vector_length
+@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (35, 35), (9, 70)])
+def test_any_mask(device, queries, keys):
+    run = loaded(device, masked_attention, threads=2).run
     inputs = noise(1, 2, queries, 10), noise(1, 2, keys, 10, seed=1), noise(1, 2, keys, 19)
     for bias in masks(queries, keys):
         for form in (bias, np.broadcast_to(bias[-1], bias.shape)):

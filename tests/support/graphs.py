@@ -8,6 +8,8 @@ from regblock.graph.core import Builder, Tensor, make
 from regblock.graph.sources import Input, given_extent
 from regblock.lower.plan import Step
 
+_COMPILED = {}
+
 
 def spec(shape, dtype="float32", strided=False):
     """An input. `shape` holds numbers, and names for symbolic extents; equal names are equal extents."""
@@ -33,6 +35,14 @@ def compiled(device, function, *specs, threads=1):
     return compile_graph(graph_of(function, *specs), device).load(device, threads).run
 
 
+def loaded(device, make_graph, *arguments, threads=1, optimistic=True):
+    """The program of `make_graph(*arguments)`. It is compiled once for all the tests and vector lengths that use it."""
+    key = make_graph, arguments, optimistic, device.code_identity
+    if key not in _COMPILED:
+        _COMPILED[key] = compile_graph(make_graph(*arguments), device, optimistic)
+    return _COMPILED[key].load(device, threads)
+
+
 def kernels_of(graph, device):
     """The name of each step's kernel."""
     plan = generate_code(graph, target_of(device)).plans["run"]
@@ -41,6 +51,10 @@ def kernels_of(graph, device):
 
 def noise(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def misaligned(array):
+    return np.frombuffer(bytearray(1) + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
 
 
 def assert_close(actual, expected, tolerance=1e-5):
