@@ -1,7 +1,6 @@
 """Ways in which comparable products have failed their users, on any CPU."""
 
 import cProfile
-import ctypes
 import pstats
 import subprocess
 import sys
@@ -164,11 +163,23 @@ def test_the_compilers_work_is_linear_in_the_nodes(step, device):
     assert most - more < 2.3 * (more - few)
 
 
-def test_subnormals_are_kept_and_the_floating_point_mode_is_left_as_found():
-    libm, tiny = ctypes.CDLL("libm.so.6"), np.full((3, 64), 1e-40, np.float32)
-    before = libm.fegetround()
-    assert_close(regblock.matmul(tiny, np.eye(64, dtype=np.float32)), tiny, 0)
-    assert libm.fegetround() == before and (tiny * np.float32(0.5)).all()
+def test_subnormal_inputs_and_weights_are_kept():
+    tiny, identity = np.full((64, 64), 1e-40, np.float32), np.eye(64, dtype=np.float32)
+    session = regblock.InferenceSession(model("(float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=tiny))
+    for result in (regblock.matmul(tiny, identity), *session.run(None, {"x": identity})):
+        assert result.tobytes() == tiny.tobytes()
+    assert (tiny * np.float32(0.5)).all()  # nor does the caller now flush them
+
+
+def test_the_callers_rounding_mode_is_left_as_found():
+    in_a_process("""
+        import ctypes
+        libm, expected = ctypes.CDLL("libm.so.6"), session.run(None, {"x": x})[0]
+        upward = next(mode for mode in (0x800, 0x400000) if libm.fesetround(mode) == 0)  # x86's, or else Arm's
+        assert np.abs(session.run(None, {"x": x})[0] - expected).max() < 1e-5
+        regblock.matmul(x, x.T)
+        assert libm.fegetround() == upward and np.float32(1) + np.float32(1e-20) > 1
+    """)
 
 
 def test_names_never_become_code_or_paths(device):
@@ -182,3 +193,16 @@ def test_names_never_become_code_or_paths(device):
     assert np.array_equal(session.run(None, {hostile: noise(4, 3), "i": [3, 0]})[0], noise(4, 3)[[3, 0]])
     with pytest.raises(regblock.InputError, match=r"abort.* index 4 is out of range"):
         session.run(None, {hostile: noise(4, 3), "i": [4, 0]})
+
+
+def test_no_norm_takes_its_variance_from_the_mean_of_squares():
+    text = """(float[1,4,6] x) => (layer, instance, group, plain) {
+        layer = LayerNormalization<epsilon=0.0>(x, six) instance = InstanceNormalization<epsilon=0.0>(x, four, zeros)
+        group = GroupNormalization<epsilon=0.0, num_groups=4>(x, four, zeros)
+        plain = MeanVarianceNormalization<axes=[2]>(x)
+    }"""
+    content = model(text, 21, six=np.ones(6, "f"), four=np.ones(4, "f"), zeros=np.zeros(4, "f"))
+    x = noise(1, 4, 6) + 3000
+    expected = (x - x.mean(-1, float, keepdims=True)) / x.std(-1, float, keepdims=True)
+    for actual in regblock.InferenceSession(content).run(None, {"x": x}):
+        assert_close(actual, expected, 1e-3)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import regblock
-from tests.support.graphs import assert_close, noise
+from tests.support.graphs import assert_close, misaligned, noise
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,16 @@ def test_bias_and_activation():
         assert_close(result, np.maximum(left @ b + bias, 0))
     with pytest.raises(regblock.InputError, match="bias of shape"):
         regblock.matmul(a[0], regblock.pack(b), bias=noise(21), activation="relu")
+
+
+def test_operands_as_people_hold_them():
+    a, b, bias = noise(9, 7), noise(7, 20), noise(20)
+    expected = np.maximum(a @ b + bias, 0)
+    for form in (np.asarray, misaligned, np.asfortranarray, lambda x: x.astype(x.dtype.newbyteorder())):
+        for out in (None, form(np.empty_like(expected))):
+            assert_close(regblock.matmul(form(a), form(b), out), a @ b)
+            packed = regblock.pack(form(b))
+            assert_close(regblock.matmul(form(a), packed, out, bias=form(bias), activation="relu"), expected)
 
 
 def test_out_may_be_strided_or_an_operand():

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import regblock
-from tests.support.graphs import assert_close, noise
+from regblock.executable import Executable
+from regblock.runtime.device import choose_device
+from regblock.source import Source
+from tests.support.graphs import assert_close, misaligned, noise
 from tests.support.models import model
 
 WEIGHTS = noise(64, 48)
@@ -29,10 +32,20 @@ def test_outputs_are_chosen_by_name_and_outlive_the_next_request(session):
 
 def test_inputs_as_people_hold_them(session):
     x = noise(5, 64)
-    misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
-    for form in (np.asfortranarray(x), np.repeat(x, 2, 1)[:, ::2], x.astype(">f4"), misaligned, x.tolist()):
+    for form in (np.asfortranarray(x), np.repeat(x, 2, 1)[:, ::2], x.astype(">f4"), misaligned(x), x.tolist()):
         assert_close(session.run(["y"], {"x": form})[0], x @ WEIGHTS)
+    read_only, backwards = np.frombuffer(x.tobytes(), np.float32).reshape(x.shape), x[::-1, ::-1]
+    for form in (read_only, backwards, np.broadcast_to(x[0], x.shape), np.broadcast_to(x[:, :1], x.shape)):
+        assert_close(session.run(["y"], {"x": form})[0], form @ WEIGHTS)
     assert session.run(["y"], {"x": x[:0]})[0].shape == (0, 48)
+
+
+def test_compiled_code_never_sees_a_misaligned_array():
+    """This CPU may read one, but a RISC-V board dies of it."""
+    program = Executable(Source(LAYER), choose_device(), 1).usual
+    x = misaligned(noise(5, 64))
+    assert program.call(x) is None and program.call_feed({"x": x}) is None
+    assert_close(program.call(*program.normalised(x))[0], x @ WEIGHTS)
 
 
 @pytest.mark.parametrize(

@@ -59,3 +59,15 @@ def test_external_data_stays_in_its_folder_but_hub_caches_work(external, tmp_pat
             with pytest.raises(regblock.ModelError, match="outside its folder"):
                 weights_of(external)
     assert np.array_equal(weights_of(external), noise(300))
+
+
+@pytest.mark.parametrize("location", ["../secret", "inner/../../secret", "{folder}/secret"])
+def test_external_data_cannot_be_named_outside_the_folder(external, tmp_path, location):
+    external.with_name("data").rename(tmp_path / "secret")
+    external.with_name("inner").mkdir()
+    proto = onnx.load(external, load_external_data=False)
+    (entry,) = (each for each in proto.graph.initializer[0].external_data if each.key == "location")
+    entry.value = location.format(folder=tmp_path)
+    external.write_bytes(proto.SerializeToString())
+    with pytest.raises(regblock.ModelError, match="outside its folder"):
+        weights_of(external)

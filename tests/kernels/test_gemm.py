@@ -3,23 +3,24 @@ import itertools
 import numpy as np
 import pytest
 
-from regblock.compiler.graphs import compile_graph
 from regblock.compiler.products import pack_graph, product_graph
 from regblock.dtypes import DType
+from regblock.errors import InputError
 from regblock.graph import build
 from regblock.graph.sources import constant
-from tests.support.devices import on_every_target, on_every_vector_length
-from tests.support.graphs import assert_close, compiled, noise, spec
+from regblock.profiling.instructions import count_instructions
+from tests.support.devices import guarded, hostile_rvv, on_every_target, on_every_vector_length
+from tests.support.graphs import assert_close, compiled, graph_of, loaded, noise, spec
 
 
-def load(graph, device, threads=1):
-    return compile_graph(graph, device, optimistic=False).load(device, threads).run
+def product(device, dtype=DType.float32, is_packed=False, threads=1):
+    return loaded(device, product_graph, dtype, 2, is_packed, False, None, threads=threads, optimistic=False)
 
 
 def multipliers(device, dtype=DType.float32, threads=1):
     """The product with a plain right operand and with a packed one, and the width of a panel."""
-    plain, packed = (load(product_graph(dtype, 2, flag, False, None), device, threads) for flag in (False, True))
-    pack = load(pack_graph(dtype), device, threads)
+    plain, packed = (product(device, dtype, flag, threads).run for flag in (False, True))
+    pack = loaded(device, pack_graph, dtype, threads=threads, optimistic=False).run
 
     def both(a, b):
         return plain(a, b) + packed(a, *pack(b), np.empty((*b.shape, 0), b.dtype))
@@ -66,6 +67,32 @@ def test_empty_extents_and_odd_strides(device):
         check(multiply, left(a), right(b))
         check(multiply, left(a)[:1], right(b))
         check(multiply, left(a), right(b)[:, :1])
+
+
+@pytest.mark.parametrize("targets", [("rv64gc", "rvv"), ("power9", "power10"), ("z196", "z14")], ids="-".join)
+def test_a_wider_unit_adds_few_instructions_to_tiny_products(targets):
+    """The counts leave out what an empty request takes."""
+    devices, operands = map(guarded, targets), [[noise(size, size)] * 2 for size in (0, 2, 8)]
+    counts = np.array([[count_instructions(each, product(each), pair) for pair in operands] for each in devices])
+    narrow, wide = counts[:, 1:] - counts[:, :1]
+    assert wide[0] < 1.25 * narrow[0] and wide[1] < narrow[1]
+
+
+def test_weights_packed_for_another_vector_length_are_refused():
+    short, long = (guarded("rvv", hostile_rvv(vlen)) for vlen in (256, 1024))
+    a, b = noise(3, 5), noise(5, 200)
+    for packer, user in ((short, long), (long, short)):
+        panels = loaded(packer, pack_graph, DType.float32, optimistic=False).run(b)
+        with pytest.raises(InputError, match="pack"):
+            product(user, is_packed=True).run(a, *panels, np.empty((5, 200, 0), np.float32))
+        model = loaded(packer, by_constant)
+        assert_close(model.run(a)[0], a @ b)
+        with pytest.raises(InputError, match="packed for vectors of"):
+            user.load(model.entry, model.weights, 1).run(a)
+
+
+def by_constant():
+    return graph_of(lambda a: build.matmul(a, constant(noise(5, 200))), spec((3, 5)))
 
 
 @on_every_target

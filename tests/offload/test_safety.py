@@ -48,6 +48,24 @@ def test_a_failure_of_any_call_is_counted_and_harmless(tmp_path, status):
         assert is_loading or (counters.range_fallbacks if status == 0x20001 else counters.status == status)
 
 
+def test_every_class_of_status_falls_back(tmp_path):
+    """Of a bad argument, of the hardware, of a function, and the library's own."""
+    device = machine("telum", log=tmp_path / "calls")
+    run = Run(TWO_REGIONS, device)
+    for status in (0x40001, 0xC0002, 0xCF000, *range(0x100001, 0x100006)):
+        counters = run.move(on_machine(device, "telum", fault=(15, status)))(x=noise(40, 70))
+        assert (counters.regions, counters.fallbacks, counters.status) == (1, 1, status)
+
+
+def test_the_same_output_on_any_number_of_threads():
+    device, x = machine("telum"), noise(700, 70)
+    run, outputs = Run(TWO_REGIONS, device), []
+    for threads in range(1, 17):
+        outputs += run.move(device, threads).program.run(x)
+        assert run.program.counters.regions == 2 and np.array_equal(outputs[-1], outputs[0])
+    run(x=x)
+
+
 def test_the_same_code_runs_on_lesser_machines(tmp_path):
     text = "(float[R,70] x) => (y, z) { p = MatMul(x, w)  y = Relu(p)  t = Atan(p)  e = Exp(t)  z = Sqrt(e) }"
     device = machine("telum2", log=tmp_path / "calls")

@@ -79,8 +79,8 @@ class Run:
         self.decisions, self.weights = list(made), self.compiled.weights(device)
         self.move(device)
 
-    def move(self, device):
-        self.program = device.load(self.compiled.entries["run"], self.weights, 1)
+    def move(self, device, threads=1):
+        self.program = device.load(self.compiled.entries["run"], self.weights, threads)
         return self
 
     def __call__(self, tolerance=TOLERANCE, **feed):

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 import regblock
 
 CHECKOUT = Path(__file__).parents[2]
-TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+TYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
 
 
 def stored_model(path):
