@@ -61,6 +61,11 @@ def test_values_and_bindings(ort):
     assert np.array_equal(place.numpy(), -X) and np.array_equal(binding.get_outputs()[1].numpy(), -X)
 
 
+def test_a_value_of_bfloat16_has_onnxs_number_for_it():
+    value = regblock.OrtValue.ortvalue_from_shape_and_type([2], onnx.TensorProto.BFLOAT16)
+    assert (value.data_type(), value.element_type()) == ("tensor(bfloat16)", onnx.TensorProto.BFLOAT16)
+
+
 def test_mistakes_name_their_cause():
     with pytest.warns(UserWarning, match="in place of CUDAExecutionProvider"):
         session = regblock.InferenceSession(MODEL, providers=["CUDAExecutionProvider"])

@@ -14,6 +14,7 @@ from regblock.errors import InputError
 
 # ONNX's numbers for the element types, from 1.
 _CODES = "float32 uint8 int8 uint16 int16 int32 int64 str bool float16 float64 uint32 uint64".split()
+_CODES += ["complex64", "complex128", "bfloat16"]
 
 
 def type_name(dtype: str | None) -> str:

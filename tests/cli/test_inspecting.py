@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from regblock.dtypes import DType
 from regblock.inspection.differences import compare
 from regblock.kernels import elementwise
 from regblock.runtime.device import choose_device
@@ -63,6 +64,13 @@ def test_check_finds_a_planted_fault(monkeypatch, fault, request):
     source = Source(model(text, mark=np.float32(len(request.node.name) + 0.123)))
     result = compare(source, choose_device(), {"x": noise(9)}, 1e-4)
     assert result.first_difference.tensor == "b" and result.random_outputs == ["drawn"]
+
+
+def test_check_allows_for_the_rounding_of_bfloat16():
+    """The reference rounds each step, and a fused expression only the last."""
+    source = Source(model("(bfloat16[n] x) => (bfloat16[n] y) { a = Mul(x, x) b = Add(a, x) y = Mul(b, x) }"))
+    result = compare(source, choose_device(), {"x": noise(99, dtype=DType.bfloat16.numpy)}, 1e-4)
+    assert result.first_difference is None and result.largest_error > 1e-4
 
 
 def test_check_says_when_the_reference_cannot_run(tmp_path):

@@ -175,6 +175,14 @@ def test_indices_and_counts_out_of_range_are_refused():
             run(**good | {name: np.full_like(good[name], value)})
 
 
+def test_a_length_to_reverse_must_be_within_the_sequence():
+    run = runner("float[t, 1] x, int64[1] length", "ReverseSequence(x, length)")
+    assert np.array_equal(run(x=noise(3, 1), length=[3])[0], noise(3, 1)[::-1])
+    for length in (-1, 4):
+        with pytest.raises(InputError, match="out of range"):
+            run(x=noise(3, 1), length=[length])
+
+
 def test_random_operators():
     calls = [
         "RandomUniform<shape = [100000], low = 2.0, high = 4.0>()",

@@ -52,9 +52,8 @@ def probe(target: str | None = None) -> dict[str, Any]:
     if facility is not None:
         rows.insert(0, row := _accelerator_row(facility, cpu, named if named != requested else None))
         if row["status"] == "chosen":
-            next(each for each in rows if each["name"] == chosen).update(
-                status="usable", reason=f"{named} was asked for"
-            )
+            for displaced in (each for each in rows if each["name"] == chosen):
+                displaced.update(status="usable", reason=f"{named} was asked for")
             chosen = str(named)
     caches = cache_sizes() if launcher is None else None
     return {

@@ -164,6 +164,12 @@ def checked_index(index: Tensor, extent: Extent) -> Tensor:
     return apply("checked_index", cast(index, DType.int64), extent)
 
 
+def checked_count(count: Tensor, most: Extent) -> Tensor:
+    """int64 numbers from 0 to `most`. Any other fails the request."""
+    count = cast(count, DType.int64)
+    return checked_index(select(less(count, 0), subtract(count, most + 1), count), most + 1)
+
+
 def gather(x: Tensor, position: Sequence[Tensor]) -> Tensor:
     """`x[position]`, with one int64 tensor per axis, all broadcast together and all in range."""
     offsets = [multiply(index, stride) for index, stride in zip(position, strides.contiguous(x.shape), strict=True)]

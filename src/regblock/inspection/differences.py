@@ -121,12 +121,12 @@ def _measure(actual: Array, expected: Array, tolerance: float) -> tuple[str, flo
     """What is wrong, if anything, and the error."""
     if actual.shape != expected.shape:
         return f"its shape is {list(actual.shape)}, but the reference's is {list(expected.shape)}", None
-    if actual.dtype.kind != "f":
+    if not DType[actual.dtype.name].is_float:
         bad, error = actual != expected, None
     else:
         errors = element_errors(actual, expected)
         error = float(errors.max(initial=0))
-        bad = (errors == error) & (error > max(tolerance, 8 * float(np.finfo(actual.dtype).eps)))
+        bad = (errors == error) & (error > max(tolerance, 8 * float(np.spacing(actual.dtype.type(1)))))
         error = error if np.isfinite(error) else None
     if not bad.any():
         return "", error

@@ -137,7 +137,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int
     batch_axis, time_axis = build.axes_of((batch_axis, time_axis), x.rank)
     lengths = build.conform(lengths, (x.shape[batch_axis],), "the lengths")
     lengths = build.reshape(lengths, build.iota(x.shape, batch_axis).shape)
-    lengths = build.checked_index(lengths, x.shape[time_axis] + 1)
+    lengths = build.checked_count(lengths, x.shape[time_axis])
     time = build.iota(x.shape, time_axis)
     mirrored = build.subtract(build.subtract(lengths, 1), time)
     return along_axis(x, time_axis, build.select(build.less(time, lengths), mirrored, time))

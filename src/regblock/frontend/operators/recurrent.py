@@ -84,10 +84,8 @@ def _layer(
 
     bias = operand("B", bias, (directions, 2 * columns))
     lengths = operand("sequence_lens", lengths, (batch,), DType.int64)
-    if cell.has_lengths:  # a negative length would count from the end, so it is moved out of range
-        lengths = build.checked_index(
-            build.select(build.less(lengths, 0), build.subtract(lengths, steps + 1), lengths), steps + 1
-        )
+    if cell.has_lengths:
+        lengths = build.checked_count(lengths, steps)
     operands = Operands(
         build.cast(x, working),
         operand("W", w, (directions, columns, width)),
