@@ -51,7 +51,7 @@ class Tensors:
     @staticmethod
     def unpacking(elements: Tensor, table: Tensor) -> Tensors:
         def at(position: Extent) -> Tensor:
-            offset, *shape = build.to_extents(build.slice_axis(table, 0, position, 1), (0, extents.LARGEST_EXTENT))
+            offset, *shape = build.to_extents(build.slice_axis(table, 0, position, 1), extents.SIZES)
             return build.reshape(build.slice_axis(elements, 0, offset, extents.product(shape)), shape)
 
         return Tensors(table.shape[0], at, None, (elements, table))
@@ -101,8 +101,7 @@ class Tensors:
         table = self.packing[1]
         shapes = build.slice_axis(table, 1, 1 + start, table.shape[1] - 1 - start)
         least, most = (
-            build.to_extents(build.reduce_axes(name, shapes, [0]), (0, extents.LARGEST_EXTENT))
-            for name in ("minimum", "maximum")
+            build.to_extents(build.reduce_axes(name, shapes, [0]), extents.SIZES) for name in ("minimum", "maximum")
         )
         for low, high in zip(least, most, strict=True):
             constraints().require_equal(low, high, "the sequence's tensors differ: one has extent {}, and another {}")

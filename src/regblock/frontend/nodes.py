@@ -102,8 +102,7 @@ class Scope:
             keywords |= {name: value for name, value in context.items() if name in parameters}
             last = max((position for position, tensor in enumerate(inputs) if tensor is not None), default=-1)
             result = definition(*inputs[: last + 1], **keywords)
-            if result is not NotImplemented:
-                return [result] if isinstance(result, Value) else list(result)
+            return [result] if isinstance(result, Value) else list(result)
         if schema is None or not functions.has_body(schema):
             raise UnsupportedError("the operator is not supported")
         tensors = [each if isinstance(each, Tensor) else None for each in inputs]

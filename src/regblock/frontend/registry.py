@@ -4,13 +4,13 @@ An operator is one function. Inputs are its positional arguments, with None for 
 arguments under ONNX's names, with the defaults of the model's opset filled in, so one parameter serves for an `axes`
 that was an attribute and became an input. It may also ask for `opset`, for `outputs`, the number that the node has,
 and for the `scope` that runs its subgraphs.
-ONNX's function body serves for an operator that has no function here, or whose function returns NotImplemented.
+ONNX's function body serves for an operator that has no function here.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from regblock.errors import UnsupportedError
 from regblock.graph import build
@@ -39,7 +39,11 @@ def operator(*names: str, domain: str = "") -> Callable[[Definition], Definition
 
 @functools.cache
 def parameters_of(definition: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(definition).parameters)
+    """Attributes that several operators share may be declared as `**attributes: Unpack[SomeTypedDict]`."""
+    names: set[str] = set()
+    for each in inspect.signature(definition).parameters.values():
+        names.update(get_args(each.annotation)[0].__annotations__ if each.kind is each.VAR_KEYWORD else [each.name])
+    return frozenset(names)
 
 
 def extents_of(values: Tensor | Sequence[Extent], limits: Bounds = UNBOUNDED) -> Shape:

@@ -4,17 +4,14 @@ from dataclasses import dataclass
 
 from regblock.dtypes import DType
 from regblock.graph import build
-from regblock.graph.core import Composite, Tensor, make
+from regblock.graph.core import Composite, SameShape, Tensor, make
 from regblock.masks import HIDDEN
 from regblock.shapes.polynomial import Shape
 
 
 @dataclass(frozen=True)
-class Softmax(Composite):
+class Softmax(SameShape, Composite):
     """Along the last axis."""
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def expand(self, *inputs: Tensor) -> Tensor:
         weights = build.apply("exp", build.subtract(inputs[0], build.reduce_axes("maximum", inputs[0], [-1])))
@@ -22,11 +19,8 @@ class Softmax(Composite):
 
 
 @dataclass(frozen=True)
-class LogSoftmax(Composite):
+class LogSoftmax(SameShape, Composite):
     """Along the last axis."""
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def expand(self, *inputs: Tensor) -> Tensor:
         """The peak's own term of 1 is kept out of the sum, where it would swallow the small ones."""
@@ -40,14 +34,11 @@ class LogSoftmax(Composite):
 
 
 @dataclass(frozen=True)
-class Normalize(Composite):
+class Normalize(SameShape, Composite):
     """Along the last axis: layer norm if it is to `centre`, and otherwise RMS norm, without their scale and bias."""
 
     centre: bool
     epsilon: float
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def expand(self, *inputs: Tensor) -> Tensor:
         x = build.subtract(inputs[0], build.mean(inputs[0], [-1])) if self.centre else inputs[0]

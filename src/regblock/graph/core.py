@@ -31,6 +31,13 @@ class Operation(ABC):
         return None
 
 
+class SameShape(Operation):
+    """Its result has the shape and type of its first input."""
+
+    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
+        return inputs[0].shape, inputs[0].dtype
+
+
 class Composite(Operation):
     """Stays named so that a tuned kernel can claim it. Where none does, it is expanded."""
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from regblock.dtypes import DType, Product
-from regblock.graph.core import Operation, Tensor, make
+from regblock.graph.core import Operation, SameShape, Tensor, make
 from regblock.shapes.polynomial import Shape
 
 
@@ -29,13 +29,10 @@ class PanelLayout(Layout):
 
 
 @dataclass(frozen=True)
-class Convert(Operation):
+class Convert(SameShape):
     """The same values in another layout. The conversion of a constant is done once, as weight preparation."""
 
     layout: Layout
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def simplified(self, *inputs: Tensor) -> Tensor | None:
         (source,) = inputs

@@ -21,7 +21,6 @@ from regblock.shapes.guards import Constraints, Guard
 from regblock.shapes.polynomial import Atom, Extent, Shape, symbols
 from regblock.variants import NeedsValues
 
-_EXTENTS = (0, extents.LARGEST_EXTENT)
 # From the iteration's number and the carried values, to their next values and the values to stack.
 Step: TypeAlias = Callable[[Extent, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
@@ -48,7 +47,7 @@ class Nest:
         return self.parameters[-1]
 
     def extent_parameter(self) -> Extent:
-        name = self.builder.new_symbol("extent", _EXTENTS)
+        name = self.builder.new_symbol("extent", extents.SIZES)
         self.builder.readings[name] = self.parameter((), DType.int64)
         return name.extent
 
@@ -96,7 +95,7 @@ def _reads() -> Shape:
 
 
 def _extent_result(control: Tensor, index: int) -> Extent:
-    return build.to_extents(make(Result(index, (), DType.int64), control), _EXTENTS)[0]
+    return build.to_extents(make(Result(index, (), DType.int64), control), extents.SIZES)[0]
 
 
 def join(condition: Extent, nests: Sequence[Nest], outputs: Sequence[Sequence[Tensor]]) -> list[Tensor]:
@@ -135,7 +134,7 @@ def repeat(trips: Extent, initial: Sequence[Tensor], step: Step) -> tuple[list[T
     changing: dict[int, set[int]] = {}
     while True:
         nest = Nest()
-        iteration = extents.symbol(f"{nest.name}iteration", _EXTENTS)
+        iteration = extents.symbol(f"{nest.name}iteration", extents.SIZES)
         nest.know(extents.less(iteration.extent, trips))
         given, places = list(initial), list[tuple[int, int | None]]()  # of the parameters: (value, axis)
         for index, axes in sorted(changing.items()):

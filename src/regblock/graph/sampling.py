@@ -31,6 +31,14 @@ def nearest_inside(index: Tensor, size: Extent) -> Tensor:
     return build.clamp(index, 0, size - 1)
 
 
+def reflected(index: Tensor, size: Extent, at_centres: bool = True) -> Tensor:
+    """Mirrored at the centres of the first and last pixels, or else at their outer edges."""
+    edge = int(not at_centres)
+    period = 2 * (size - 1 + edge)
+    folded = build.apply("remainder", build.maximum(index, build.subtract(-edge, index)), period)
+    return build.minimum(folded, build.subtract(period - edge, folded))
+
+
 def neighbours(coordinate: Tensor, radius: Extent, axis: int) -> tuple[Tensor, Tensor]:
     """The `radius` pixels on each side of a point, along a new `axis` of extent 1, and their distances from it."""
     steps = build.subtract(counting(2 * radius, axis, coordinate.rank, coordinate.dtype), radius - 1)

@@ -11,7 +11,7 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.graph import build
 from regblock.graph.arithmetic import Map
-from regblock.graph.core import Operation, Tensor, make
+from regblock.graph.core import Operation, SameShape, Tensor, make
 from regblock.graph.functions import FUNCTIONS
 from regblock.graph.movement import foldable, uniform
 from regblock.graph.sources import from_array
@@ -22,16 +22,13 @@ REPLACE = "replace"
 
 
 @dataclass(frozen=True)
-class Scatter(Operation):
+class Scatter(SameShape):
     """A copy of the first input, into which each row of the third goes at the row-major offset in the second.
 
     Rows go in order. `function` combines one with what is there, or is `REPLACE`. The offsets are in range.
     """
 
     function: str
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def simplified(self, *inputs: Tensor) -> Tensor | None:
         """Exporters assign to an element of a shape in this way."""
@@ -45,13 +42,10 @@ class Scatter(Operation):
 
 
 @dataclass(frozen=True)
-class Accumulate(Operation):
+class Accumulate(SameShape):
     """The inclusive scan by `function` along the middle one of three axes."""
 
     function: str
-
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
 
     def simplified(self, *inputs: Tensor) -> Tensor | None:
         (source,) = inputs
@@ -151,5 +145,5 @@ def true_offsets(flags: Tensor) -> Tensor:
     if arrays is not None and arrays[0].dtype != object:
         return from_array(np.flatnonzero(arrays[0]), DType.int64)
     found = make(Compact(), flags)
-    (count,) = build.to_extents(build.slice_axis(found, 0, 0, 1), (0, extents.LARGEST_EXTENT))
+    (count,) = build.to_extents(build.slice_axis(found, 0, 0, 1), extents.SIZES)
     return build.slice_axis(found, 0, 1, count)

@@ -8,7 +8,7 @@ from regblock.dtypes import DType
 from regblock.graph.arithmetic import Map
 from regblock.graph.chance import Draw
 from regblock.graph.control import Control
-from regblock.graph.core import Graph, Tensor, consumers, in_order
+from regblock.graph.core import Graph, Operation, Tensor, consumers, in_order
 from regblock.graph.layout import RowMajor, layout_of
 from regblock.graph.movement import Reshape, Take, View
 from regblock.graph.sources import Input, Symbolic
@@ -95,12 +95,16 @@ def _check_guards(lowering: Lowering, guards: list[Guard], unread: Sequence[tupl
     return waiting
 
 
+def varies(operation: Operation) -> bool:
+    """Whether its result can differ between requests even if its inputs don't."""
+    return isinstance(operation, Input | Draw | Control) or bool(leaves(operation, Polynomial))
+
+
 def _preparable(order: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that need a step of their own, but no input. What fuses into its readers is left to them."""
     fixed: set[Tensor] = set()
     for tensor in order:
-        varies = isinstance(tensor.operation, Input | Draw | Control) or leaves(tensor.operation, Polynomial)
-        if not varies and fixed.issuperset(tensor.inputs):
+        if not varies(tensor.operation) and fixed.issuperset(tensor.inputs):
             fixed.add(tensor)
     return {
         each for each in fixed if each.inputs and not isinstance(each.operation, Map | View | Reshape | Take | Unfold)

@@ -5,23 +5,16 @@ Whatever stays on the CPU expands again into what it was.
 
 from dataclasses import dataclass
 
-from regblock.dtypes import DType
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract
-from regblock.graph.core import Composite, Graph, Tensor, make
+from regblock.graph.core import Composite, Graph, SameShape, Tensor, make
 from regblock.graph.rewrite import arguments, either_order, number, rewrite
 from regblock.graph.sources import Constant
-from regblock.shapes.polynomial import Shape
 from regblock.zdnn import FAINTEST, Accelerator
 
 
-class _SameShape(Composite):
-    def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return inputs[0].shape, inputs[0].dtype
-
-
 @dataclass(frozen=True)
-class LeakyRelu(_SameShape):
+class LeakyRelu(SameShape, Composite):
     slope: float
 
     def expand(self, *inputs: Tensor) -> Tensor:
@@ -29,7 +22,7 @@ class LeakyRelu(_SameShape):
 
 
 @dataclass(frozen=True)
-class InverseSquareRoot(_SameShape):
+class InverseSquareRoot(SameShape, Composite):
     def expand(self, *inputs: Tensor) -> Tensor:
         return build.divide(1, build.apply("square_root", inputs[0]))
 

@@ -7,16 +7,13 @@ from weakref import WeakKeyDictionary
 
 from regblock.dtypes import DType
 from regblock.graph import build
-from regblock.graph.chance import Draw
-from regblock.graph.control import Control
 from regblock.graph.core import Operation, Tensor, in_order, make
 from regblock.graph.layout import Convert, Layout, RowMajor, layout_of
 from regblock.graph.movement import Concat, Reshape, View
-from regblock.graph.sources import Input
+from regblock.lower.planner import varies
 from regblock.shapes import strides
 from regblock.shapes.extents import ceiling_divide, product
-from regblock.shapes.polynomial import Extent, Polynomial, Shape
-from regblock.trees import leaves
+from regblock.shapes.polynomial import Extent, Shape
 from regblock.zdnn import Kind
 
 STICK, PAGE_STICKS, PAGE_BYTES = 64, 32, 4096  # values in a stick, and sticks and bytes in a page
@@ -123,8 +120,7 @@ def is_fixed(tensor: Tensor) -> bool:
     """Whether it is the same in every request."""
     for each in in_order([tensor], _FIXED):
         if each not in _FIXED:
-            varies = isinstance(each.operation, Input | Draw | Control) or leaves(each.operation, Polynomial)
-            _FIXED[each] = not varies and all(_FIXED[source] for source in each.inputs)
+            _FIXED[each] = not varies(each.operation) and all(_FIXED[source] for source in each.inputs)
     return _FIXED[tensor]
 
 

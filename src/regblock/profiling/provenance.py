@@ -21,7 +21,7 @@ def provenance(device: Device, threads: int) -> dict[str, Any]:
     return {
         "regblock": version("regblock"),
         "compiler": clang.run("clang", "--version").splitlines()[0],
-        "zdnn": (machine.get("nnpa") or {}).get("library_version"),
+        "zdnn": machine["nnpa"] and machine["nnpa"]["library_version"],
         "flags": [flag for flag in flags if not flag.startswith(("-I", "-isystem"))],
         "architecture": device.architecture.name,
         "target": device.target,

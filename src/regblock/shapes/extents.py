@@ -21,10 +21,11 @@ from regblock.shapes.polynomial import (
 )
 
 LARGEST_EXTENT = 2**48
+SIZES = (0, LARGEST_EXTENT)  # the bounds of an axis
 NOMINAL_EXTENT = 32
 
 
-def symbol(name: str, limits: Bounds = (0, LARGEST_EXTENT)) -> Atom:
+def symbol(name: str, limits: Bounds = SIZES) -> Atom:
     return Atom(name, (), limits)
 
 

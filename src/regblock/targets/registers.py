@@ -14,7 +14,7 @@ _BY_TARGET = {
     "power9": Registers(64, 128),
     "power10": Registers(64, 128, per_load=2, matrix_accumulators=8),
     "z196": Registers(16, 0, masks_apart=True),
-    **dict.fromkeys(("z14", "nnpa"), Registers(32, 128)),
+    "z14": Registers(32, 128),
     # This one's code must suit any host, and x86-64 has the fewest registers and no fused multiply-add.
     "scalar": Registers(16, 0, fuses=False, masks_apart=True),
 }

@@ -74,11 +74,11 @@ class Decoder:
     decode: Callable[[str, list[str]], Effect]
     signature: re.Pattern[str]
     multiplies: re.Pattern[str]
-    comment: re.Pattern[str]
     stack_pointer: str
     frame_pointer: str
     arguments: tuple[str, ...]
     preserved: frozenset[str]
+    comment: re.Pattern[str] = re.compile(r"#.*|//.*")
     cpu: str = ""
     features: tuple[str, ...] = ()
 

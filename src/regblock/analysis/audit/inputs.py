@@ -12,12 +12,12 @@ from regblock.analysis.audit.decoders import DECODERS
 from regblock.analysis.audit.effects import Decoder
 from regblock.analysis.audit.listing import recognise
 from regblock.analysis.programs import llvm_program
+from regblock.analysis.targets import architecture_of, target_name
 from regblock.errors import InputError, ToolchainError
-from regblock.runtime.device import choose_device
 from regblock.targets.registry import listing
 from regblock.targets.target import make_target
 from regblock.toolchain import clang
-from regblock.toolchain.architectures import ARCHITECTURES, Architecture, host
+from regblock.toolchain.architectures import ARCHITECTURES, host
 
 LARGEST_FILE = 1 << 30
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64", 243: "riscv64", 21: "ppc64le", 22: "s390x"}
@@ -52,15 +52,6 @@ class Code:
     target: str | None = None
 
 
-def architecture_of(target: str) -> Architecture:
-    return ARCHITECTURES[listing(target).architecture or host().name]
-
-
-def named_target(name: str | None) -> str:
-    """Naming a target needs no CPU or emulator that can run it."""
-    return choose_device().target if name in (None, "native") else str(name)
-
-
 def read_code(path: Path, target: str | None = None, flags: Sequence[str] = ()) -> Code:
     """`flags` are added to the compiler's, for C and for assembly that needs the preprocessor."""
     if not path.is_file():
@@ -79,7 +70,7 @@ def read_code(path: Path, target: str | None = None, flags: Sequence[str] = ()) 
         if language := _LANGUAGES.get(path.suffix.lower()):
             return _compiled(path, text, language, target, flags)
         code = _written(path, text, target, flags)
-    if target and architecture_of(named_target(target)).name != code.decoder.architecture:
+    if target and architecture_of(target_name(target)).name != code.decoder.architecture:
         raise InputError(f"{path} holds {code.decoder.architecture} code, which is not for target {target}")
     return code
 
@@ -99,7 +90,7 @@ def _compile(path: Path, text: str, target: str, *arguments: str) -> str:
 
 def _compiled(path: Path, text: str, language: str, target: str | None, flags: Sequence[str]) -> Code:
     hinted = (name for name, pattern in _WRITTEN_FOR.items() if re.search(pattern, text))
-    target = named_target(target or next(hinted, None))
+    target = target_name(target or next(hinted, None))
     assembly = _compile(path, text, target, "-O2", "-gline-tables-only", *flags, "-S", f"-x{language}")
     return Code(assembly, DECODERS[architecture_of(target).name], "source", target)
 
@@ -111,7 +102,7 @@ def _written(path: Path, text: str, target: str | None, flags: Sequence[str]) ->
     original = text
     if _PREPROCESSED.search(text):
         strongest = next(name for name in _WRITTEN_FOR if listing(name).architecture == decoder.architecture)
-        text = _compile(path, text, named_target(target or strongest), *flags, "-E", "-P", "-xassembler-with-cpp")
+        text = _compile(path, text, target_name(target or strongest), *flags, "-E", "-P", "-xassembler-with-cpp")
     if _EXPANDED.search(text):
         options = ["-triple", ARCHITECTURES[decoder.architecture].triple, "-target-cpu", decoder.cpu or "generic"]
         options += [word for feature in decoder.features for word in ("-target-feature", feature)]

@@ -8,28 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from regblock.analysis.audit.decoders import DECODERS
-from regblock.analysis.audit.inputs import Code, architecture_of, named_target, read_code
+from regblock.analysis.audit.inputs import Code, read_code
 from regblock.analysis.audit.listing import Instruction
 from regblock.analysis.audit.loops import Loop, find_loops
+from regblock.analysis.targets import architecture_of, name_and_target
 from regblock.analysis.tiles.choice import default_choice, ranked
-from regblock.compiler.graphs import generate_code, target_of
+from regblock.compiler.graphs import generate_code
 from regblock.errors import InputError, UnsupportedError
 from regblock.frontend.importer import import_model
 from regblock.graph.core import Graph
 from regblock.progress import stage
-from regblock.runtime.device import choose_device
 from regblock.source import Source
 from regblock.targets.target import Target, make_target
 from regblock.toolchain import clang
 from regblock.variants import NeedsValues, Variant
-
-
-def target_named(name: str | None, cpu: str | None = None) -> tuple[str, Target]:
-    """The native one is as it would run here, tuning included."""
-    if name in (None, "native") and cpu is None:
-        device = choose_device()
-        return device.target, target_of(device)
-    return named_target(name), make_target(named_target(name), cpu=cpu)
 
 
 def graph_loops(graph: Graph, name: str, target: Target) -> list[Loop]:
@@ -44,7 +36,7 @@ def audit(name: str, target: str | None, flags: Sequence[str] = (), scalar: bool
     """`name` is a file of code, a model, or a built folder."""
     path = Path(name).expanduser()
     if name.startswith("hf:") or path.suffix.lower() == ".onnx":
-        target, machine = target_named(target)
+        target, machine = name_and_target(target)
         try:
             graph = import_model(Source(name if name.startswith("hf:") else path).model, Variant())
         except NeedsValues as need:

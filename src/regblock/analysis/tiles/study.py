@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from regblock.analysis.audit.decoders import DECODERS
-from regblock.analysis.audit.inputs import architecture_of
 from regblock.analysis.audit.loops import Loop, find_loops
 from regblock.analysis.programs import llvm_program
+from regblock.analysis.targets import architecture_of
 from regblock.analysis.tiles.choice import Choice
 from regblock.analysis.tiles.source import TileSource
 from regblock.errors import ToolchainError

@@ -8,7 +8,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from regblock.analysis.audit.report import target_named
+from regblock.analysis.targets import name_and_target
 from regblock.analysis.tiles.choice import Choice, default_choice, ranked, regrouped, with_shape
 from regblock.analysis.tiles.source import EPILOGUES, epilogue_steps, tile_source
 from regblock.analysis.tiles.study import study, tile_assembly
@@ -114,7 +114,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Count a register tile's budget, then compile it and look for spills. The exit status is 1 if it has any."""
-    choice, steps = default_choice(*target_named(target, cpu), dtype, vlen), epilogue_steps(epilogue)
+    choice, steps = default_choice(*name_and_target(target, cpu), dtype, vlen), epilogue_steps(epilogue)
     if shape is not None:
         choice = with_shape(choice, shape, lmul)
     elif lmul is not None:

@@ -7,24 +7,18 @@ from regblock.errors import ModelError
 from regblock.frontend.loading import element_type
 from regblock.frontend.operators.elementwise import modulo
 from regblock.frontend.operators.indexing import along_axis, take
-from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import Integers, extents_of, numbers_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
+from regblock.graph.sampling import reflected
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
-
-
-def _reflected(index: Tensor, size: Extent) -> Tensor:
-    phase = modulo(index, 2 * size - 2)
-    return build.minimum(phase, build.subtract(2 * size - 2, phase))
-
 
 # For each mode of Pad, the index inside an axis of `size` that stands for one outside it.
 _INSIDE: dict[str, Callable[[Tensor, Extent], Tensor]] = {
     "edge": lambda index, size: build.clamp(index, 0, size - 1),
     "wrap": modulo,
-    "reflect": _reflected,
+    "reflect": reflected,
 }
 
 
@@ -76,7 +70,7 @@ def _extended(
 
 @operator("Tile")
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(extents_of(repeats, SIZES), x.shape, strict=True))
+    pairs = list(zip(extents_of(repeats, extents.SIZES), x.shape, strict=True))
     for axis, (count, extent) in enumerate(pairs):  # one axis at a time keeps the rank within its limit
         if count != 1:
             copies = build.broadcast_to(build.unsqueeze(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
@@ -105,7 +99,7 @@ def eye_like(x: Tensor, k: int, dtype: int | None = None) -> Tensor:
 
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int, opset: int) -> Tensor:
-    (count,) = extents_of(build.cast(depth, DType.int64), SIZES)
+    (count,) = extents_of(build.cast(depth, DType.int64), extents.SIZES)
     axis = build.axis_of(axis, indices.rank + 1)
     chosen = build.unsqueeze(build.cast(indices, DType.int64), axis)
     if opset >= 11:

@@ -1,5 +1,7 @@
 """Convolutions, and the batch norm that usually follows them."""
 
+from typing import TypedDict, Unpack
+
 from regblock.errors import ModelError
 from regblock.frontend.registry import operator
 from regblock.frontend.windows import Attribute, read_window, spatial_shape
@@ -8,6 +10,17 @@ from regblock.graph.core import Tensor, constraints, make
 from regblock.graph.windows import Convolution, channels_first, channels_last
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Shape
+
+
+class ConvolutionAttributes(TypedDict, total=False):
+    """Those of Conv, which its integer forms share."""
+
+    auto_pad: str
+    group: int
+    dilations: Attribute
+    kernel_shape: Attribute
+    pads: Attribute
+    strides: Attribute
 
 
 def kernel_of(x: Tensor, weights: Tensor, group: int, kernel_shape: Attribute) -> Shape:
@@ -57,26 +70,9 @@ def finished(result: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
 
 @operator("Conv")
 def convolution(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    dilations: Attribute = None,
-    kernel_shape: Attribute = None,
-    pads: Attribute = None,
-    strides: Attribute = None,
+    x: Tensor, weights: Tensor, bias: Tensor | None = None, **attributes: Unpack[ConvolutionAttributes]
 ) -> Tensor:
-    operation, *inputs = read_convolution(
-        *in_working_type(x, weights),
-        auto_pad=auto_pad,
-        group=group,
-        dilations=dilations,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    operation, *inputs = read_convolution(*in_working_type(x, weights), **attributes)
     return finished(make(operation, *inputs), bias, x)
 
 

@@ -51,7 +51,7 @@ def split_axis(
         each = extents.ceiling_divide(x.shape[axis], outputs)
         sizes = (*[each] * (outputs - 1), x.shape[axis] - each * (outputs - 1))
     else:
-        sizes = extents_of(split, (0, extents.LARGEST_EXTENT))
+        sizes = extents_of(split, extents.SIZES)
     for size in sizes:
         constraints().require(extents.at_most(0, size), "a part would have the extent {}", size)
     constraints().require_equal(sum(sizes), x.shape[axis], "the parts add up to {}, but the axis has extent {}")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from regblock.dtypes import DType
-from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
@@ -48,7 +47,9 @@ def pool_regions(x: Tensor, rois: Tensor, pooled_shape: Sequence[int], spatial_s
         low = build.add(start, _floor(build.multiply(number, width)))
         high = build.subtract(start, _floor(build.multiply(build.subtract(-1, number), width)))
         low, high = (build.clamp(build.cast(edge, DType.int64), 0, size) for edge in (low, high))
-        (taps,) = extents_of(build.maximum(build.reduce_axes("maximum", build.subtract(high, low), range(6)), 1), SIZES)
+        (taps,) = extents_of(
+            build.maximum(build.reduce_axes("maximum", build.subtract(high, low), range(6)), 1), extents.SIZES
+        )
         pixel = build.minimum(build.add(low, build.iota((taps,) * 6, 4 + axis)), build.subtract(high, 1))
         position.append(build.maximum(pixel, 0))
         filled = build.apply("and", filled, build.less(low, high))

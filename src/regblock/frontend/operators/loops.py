@@ -35,7 +35,7 @@ def loop(
     trips: Extent = extents.LARGEST_EXTENT
     if count is not None:
         clamped = build.clamp(scalar(count, DType.int64, "the trip count"), 0, trips)
-        (trips,) = build.to_extents(clamped, (0, extents.LARGEST_EXTENT))
+        (trips,) = build.to_extents(clamped, extents.SIZES)
     if len(body.output) <= len(initial):
         raise ModelError(f"the body gives {len(body.output)} outputs, but carries {len(initial) + 1} values")
     runner = _Loop(scope, body, trips, scalar(flag or constant(True), DType.bool, "the condition"), initial)

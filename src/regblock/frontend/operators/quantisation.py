@@ -1,13 +1,12 @@
 """Quantising and dequantising, and ONNX's operators on 8-bit integers."""
 
-from typing import Any
+from typing import Unpack
 
 from regblock.dtypes import DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.frontend.loading import element_type
-from regblock.frontend.operators.convolution import read_convolution
+from regblock.frontend.operators.convolution import ConvolutionAttributes, read_convolution
 from regblock.frontend.registry import MICROSOFT, Optional, operator
-from regblock.frontend.windows import Attribute
 from regblock.graph import build
 from regblock.graph.core import Tensor, make
 from regblock.graph.quantised import BYTES, Dequantize, IntegerConvolution, integer_matmul, saturated
@@ -117,7 +116,9 @@ def quantised_matmul(
     return saturated(scaled_matmul(a, b, a_scale, relative, a_zero, b_zero), per_column(zero))
 
 
-def _convolve(x: Tensor, weights: Tensor, x_zero: Optional, weight_zero: Optional, **attributes: Any) -> Tensor:
+def _convolve(
+    x: Tensor, weights: Tensor, x_zero: Optional, weight_zero: Optional, **attributes: Unpack[ConvolutionAttributes]
+) -> Tensor:
     """Channels-last."""
     if x.dtype not in BYTES or weights.dtype not in BYTES:
         raise ModelError(f"the image and the weights must be int8 or uint8, not {x.dtype} and {weights.dtype}")
@@ -134,28 +135,9 @@ def convolution_integer(
     weights: Tensor,
     x_zero: Optional = None,
     weight_zero: Optional = None,
-    *,
-    auto_pad: str,
-    group: int,
-    dilations: Attribute = None,
-    kernel_shape: Attribute = None,
-    pads: Attribute = None,
-    strides: Attribute = None,
+    **attributes: Unpack[ConvolutionAttributes],
 ) -> Tensor:
-    return channels_first(
-        _convolve(
-            x,
-            weights,
-            x_zero,
-            weight_zero,
-            auto_pad=auto_pad,
-            group=group,
-            dilations=dilations,
-            kernel_shape=kernel_shape,
-            pads=pads,
-            strides=strides,
-        )
-    )
+    return channels_first(_convolve(x, weights, x_zero, weight_zero, **attributes))
 
 
 @operator("QLinearConv")
@@ -169,26 +151,9 @@ def quantised_convolution(
     scale: Tensor,
     zero: Tensor,
     bias: Optional = None,
-    *,
-    auto_pad: str,
-    group: int,
-    dilations: Attribute = None,
-    kernel_shape: Attribute = None,
-    pads: Attribute = None,
-    strides: Attribute = None,
+    **attributes: Unpack[ConvolutionAttributes],
 ) -> Tensor:
-    sums = _convolve(
-        x,
-        weights,
-        x_zero,
-        weight_zero,
-        auto_pad=auto_pad,
-        group=group,
-        dilations=dilations,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    sums = _convolve(x, weights, x_zero, weight_zero, **attributes)
     if bias is not None:
         sums = build.add(sums, build.conform(bias, sums.shape[-1:], "the bias"))
     factor = build.divide(build.multiply(build.reshape(x_scale, ()), weight_scale), build.reshape(scale, ()))

@@ -18,14 +18,6 @@ from regblock.shapes.polynomial import Extent
 _MOST_SAMPLES = 2**12  # along one side of a bin of RoiAlign
 
 
-def _reflected(index: Tensor, size: Extent, at_centres: bool) -> Tensor:
-    """Mirrored at the centres of the first and last pixels, or else at their outer edges."""
-    edge = int(not at_centres)
-    period = 2 * (size - 1 + edge)
-    folded = build.apply("remainder", build.maximum(index, build.subtract(-edge, index)), period)
-    return build.minimum(folded, build.subtract(period - edge, folded))
-
-
 @operator("GridSample")
 def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str) -> Tensor:
     image = spatial_shape(x)
@@ -48,7 +40,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, paddi
         if padding_mode == "zeros":
             insides.append(build.cast(sampling.is_inside(index, size), dtype))
         elif padding_mode == "reflection":
-            index = _reflected(index, size, bool(align_corners))
+            index = sampling.reflected(index, size, bool(align_corners))
         position.append(sampling.nearest_inside(index, size))
     factors = weights + insides or [build.as_tensor(1, dtype)]
     return channels_first(
@@ -58,7 +50,7 @@ def grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, paddi
 
 @operator("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
-    batch, _, *image = extents_of(size, (0, extents.LARGEST_EXTENT))
+    batch, _, *image = extents_of(size, extents.SIZES)
     rank, dtype = len(image), theta.dtype.arithmetic
     matrices = build.cast(build.conform(theta, (batch, rank, rank + 1), "theta"), dtype)
     *columns, total = (build.unsqueeze(build.index_axis(matrices, 2, i), *range(1, rank + 1)) for i in range(rank + 1))

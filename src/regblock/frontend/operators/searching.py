@@ -4,7 +4,6 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.frontend.operators.indexing import along_axis, take
 from regblock.frontend.operators.reductions import position_of
-from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints, make
@@ -15,7 +14,7 @@ from regblock.shapes.polynomial import Shape
 
 @operator("TopK")
 def top_k(x: Tensor, k: Tensor | int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    axis, (count,) = build.axis_of(axis, x.rank), extents_of(k if isinstance(k, Tensor) else [k], SIZES)
+    axis, (count,) = build.axis_of(axis, x.rank), extents_of(k if isinstance(k, Tensor) else [k], extents.SIZES)
     constraints().require(extents.at_most(count, x.shape[axis]), "k is {}, but the axis has {}", count, x.shape[axis])
     if count == 1 and largest:
         indices = position_of("maximum", x, axis)
@@ -101,7 +100,7 @@ def non_maximum_suppression(
     keys = sorting_keys(build.cast(scores, DType.float32), descending=True)
     if least_score is not None:
         keys = build.select(build.less(build.reshape(least_score, ()), scores), keys, 2**32 - 1)
-    (limit,) = (0,) if most is None else extents_of(build.clamp(most, 0, extents.LARGEST_EXTENT), SIZES)
+    (limit,) = (0,) if most is None else extents_of(build.clamp(most, 0, extents.LARGEST_EXTENT), extents.SIZES)
     threshold = build.cast(build.reshape(build.as_tensor(most_overlap or 0.0, DType.float32), ()), DType.float32)
     chosen = make(Suppress(extents.minimum(limit, count)), keys, corners, threshold)
     offsets = true_offsets(build.less_equal(0, chosen))

@@ -10,7 +10,6 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.frontend.containers import Absent, Growing, Tensors, Value, readable
 from regblock.frontend.operators.indexing import split_axis
-from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, numbers_of, operator
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
@@ -96,8 +95,8 @@ def _uneven_parts(x: Tensor, sizes: Tensor, axis: int) -> Tensors:
         return Tensors(sizes.size, lambda position: build.slice_axis(x, axis, position * each, each))
 
     def part(position: Extent) -> Tensor:
-        (start,) = extents_of(build.reduce_axes("add", build.slice_axis(sizes, 0, 0, position), [0]), SIZES)
-        (size,) = extents_of(build.slice_axis(sizes, 0, position, 1), SIZES)
+        (start,) = extents_of(build.reduce_axes("add", build.slice_axis(sizes, 0, 0, position), [0]), extents.SIZES)
+        (size,) = extents_of(build.slice_axis(sizes, 0, position, 1), extents.SIZES)
         message = "a part ends at {}, but the axis has extent {}"
         constraints().require(extents.at_most(start + size, x.shape[axis]), message, start + size, x.shape[axis])
         return build.slice_axis(x, axis, start, size)
@@ -120,7 +119,7 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int) -> Tensor
         return build.reshape(build.move_axis(given.whole, 0, axis), shape)
     if given.packing and axis == 0:
         elements, table = given.packing
-        (total,) = extents_of(build.reduce_axes("add", build.slice_axis(table, 1, 1, 1), [0]), SIZES)
+        (total,) = extents_of(build.reduce_axes("add", build.slice_axis(table, 1, 1, 1), [0]), extents.SIZES)
         return build.reshape(elements, (total, *given.common_shape(1)))
 
     def step(iteration: Extent, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -14,8 +14,6 @@ from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent, Shape, symbols
 from regblock.variants import OTHER_BRANCH
 
-SIZES = (0, extents.LARGEST_EXTENT)
-
 
 @operator("Constant")
 def constant_value(
@@ -41,7 +39,7 @@ def constant_value(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, value: Array | None = None) -> Tensor:
     fill = constant(0, DType.float32) if value is None else constant(value.reshape(()))
-    return build.broadcast_to(fill, extents_of(shape, SIZES))
+    return build.broadcast_to(fill, extents_of(shape, extents.SIZES))
 
 
 @operator("Range")
@@ -136,7 +134,7 @@ def transpose(x: Tensor, perm: Sequence[int] | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return build.broadcast_to(x, build.broadcast_shapes(x.shape, extents_of(shape, SIZES)))
+    return build.broadcast_to(x, build.broadcast_shapes(x.shape, extents_of(shape, extents.SIZES)))
 
 
 @operator("Concat")

@@ -8,7 +8,6 @@ from regblock.dtypes import DType
 from regblock.errors import ModelError
 from regblock.frontend.loading import element_type
 from regblock.frontend.operators.indexing import take
-from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, numbers_of, operator
 from regblock.graph import build
 from regblock.graph.algebra import Fourier
@@ -104,7 +103,9 @@ def fourier_transform(
     if along == x.rank - 1:
         raise ModelError("the last axis holds the real and imaginary parts, and can't be transformed")
     z, given = _parts(build.move_axis(build.cast(x, x.dtype.arithmetic), along, -2)), x.shape[along]
-    (size,) = extents_of([2 * given - 2 if inverse and onesided else given] if length is None else length, SIZES)
+    (size,) = extents_of(
+        [2 * given - 2 if inverse and onesided else given] if length is None else length, extents.SIZES
+    )
     half = extents.floor_divide(size, 2) + 1
     if not inverse:
         result = _transform(_resized(z, size), half if onesided else size)
@@ -130,8 +131,8 @@ def short_time_transform(
     """The frames are a view of the signal, so they are never stored."""
     x = build.cast(build.unsqueeze(signal, 2) if signal.rank == 2 else signal, signal.dtype.arithmetic)
     batch, samples, parts = x.shape
-    (hop,) = extents_of(step, SIZES)
-    (size,) = extents_of(length or (window.shape if window else [samples]), SIZES)
+    (hop,) = extents_of(step, extents.SIZES)
+    (size,) = extents_of(length or (window.shape if window else [samples]), extents.SIZES)
     constraints().require(extents.less(0, hop), "the step is {}, and must be positive", hop)
     constraints().require(
         extents.at_most(size, samples), "a frame of {} is longer than the signal of {}", size, samples
@@ -150,7 +151,7 @@ def mel_filters(
     bands: Tensor, length: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor, output_datatype: int
 ) -> Tensor:
     """Triangles whose corners are evenly spaced in `log(1 + hertz / 700)`, and rounded down to a bin."""
-    (count,), (size,) = extents_of(bands, SIZES), extents_of(length, SIZES)
+    (count,), (size,) = extents_of(bands, extents.SIZES), extents_of(length, extents.SIZES)
     rate, lowest, highest = (build.cast(build.reshape(x, ()), DType.float64) for x in (rate, lowest, highest))
     low, high = (build.apply("log1p", build.divide(hertz, 700)) for hertz in (lowest, highest))
     steps = build.multiply(

@@ -2,7 +2,6 @@
 
 from regblock.errors import ModelError
 from regblock.frontend.operators.convolution import in_working_type, kernel_of
-from regblock.frontend.operators.shapes import SIZES
 from regblock.frontend.registry import extents_of, numbers_of, operator
 from regblock.frontend.windows import Attribute, is_same_size, per_axis, read_window, spatial_shape, split_padding
 from regblock.graph import build
@@ -68,7 +67,7 @@ def columns_to_image(
     pads: Attribute = None,
     strides: Attribute = None,
 ) -> Tensor:
-    image, kernel = extents_of(image_shape, SIZES), tuple(numbers_of(block_shape))
+    image, kernel = extents_of(image_shape, extents.SIZES), tuple(numbers_of(block_shape))
     window, after = read_window(image, kernel, pads=pads, strides=strides, dilations=dilations)
     if x.rank != 3:
         raise ModelError(f"the columns must have 3 axes, not {x.rank}")
@@ -107,6 +106,6 @@ def maximum_unpool(
         x.shape[2:], per_axis("kernel_shape", kernel_shape, rank, 1), per_axis("strides", strides, rank, 1), strict=True
     )
     image = ((size - 1) * stride + taps - sum(amounts[axis::rank]) for axis, (size, taps, stride) in enumerate(axes))
-    shape = (*x.shape[:2], *image) if output_shape is None else extents_of(output_shape, SIZES)
+    shape = (*x.shape[:2], *image) if output_shape is None else extents_of(output_shape, extents.SIZES)
     places = build.checked_index(build.conform(indices, x.shape, "the indices"), extents.product(shape))
     return build.reshape(scatter(build.full((extents.product(shape),), 0, x.dtype), [places], x), shape)

@@ -9,7 +9,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "runtime.h"
@@ -72,11 +71,7 @@ static void relax(void) {
 #endif
 }
 
-static int64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
-}
+static int64_t nanoseconds(void) { return regblock_clock(0); }
 
 // A thread's own range first, so that it meets the same data in one step after another.
 static void take_tasks(int64_t thread) {

@@ -9,7 +9,7 @@ from regblock.targets.target import Target
 _LISTS: dict[str, Callable[[Target], Iterator[Tiles]]] = {
     **dict.fromkeys(("x86-64", "avx2", "avx512"), x86.tiles),
     **dict.fromkeys(("power8", "power9", "power10"), power.tiles),
-    **dict.fromkeys(("z14", "nnpa"), z.tiles),
+    "z14": z.tiles,
     "neon": arm.neon_tiles,
     "sve": arm.sve_tiles,
     "rvv": riscv.tiles,

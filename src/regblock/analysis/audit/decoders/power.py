@@ -130,7 +130,6 @@ DECODER = Decoder(
     _decode,
     signature=re.compile(r"powerpc|\.abiversion|\b(?:bdnz|mtctr|p?lxv\w*|stxv\w*|xv\w+[sd]p|xv\w+ger\w*|stdu)\s"),
     multiplies=re.compile(r"v(?:n?m[alus]|b?[fi]\d+ger)"),
-    comment=re.compile(r"#.*|//.*"),
     stack_pointer="r1",
     frame_pointer="r31",
     arguments=("r3", "r4", "r5"),

@@ -111,7 +111,6 @@ DECODER = Decoder(
         r"riscv|\bvseti?vli?\s|\bvf\w+\.v[vf]\s|\bv[ls]e\d+\.v\s|\b(?:addi|ld|sd|flw|bnez?)\s+[ast]\d+,"
     ),
     multiplies=re.compile(r"v(?:[fwn]*m[aus]|qdot|dota|\w*macc)"),
-    comment=re.compile(r"#.*|//.*"),
     stack_pointer="sp",
     frame_pointer="s0",
     arguments=(),  # they double as the addresses of spill slots, so one that is left over at a call proves nothing

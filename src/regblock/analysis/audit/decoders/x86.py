@@ -120,7 +120,6 @@ DECODER = Decoder(
     _decode,
     signature=re.compile(r"x86-64|\b[xyz]mm\d|\br[sb]p\b|\b[re](?:[acd]x|[sd]i)\b"),
     multiplies=re.compile(r"m(?:add|sub|ul)\w*p[sdh]|p(?:madd|mul|dp)|dpbf"),
-    comment=re.compile(r"#.*|//.*"),
     stack_pointer="rsp",
     frame_pointer="rbp",
     arguments=("rdi", "rsi", "rdx", "rcx"),

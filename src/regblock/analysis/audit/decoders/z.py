@@ -108,7 +108,6 @@ DECODER = Decoder(
     _decode,
     signature=re.compile(r"s390|\s%v\d+,|\b(?:stmg|lmg|brctg|aghi|lgr|lghi|maebr?|la)\s+%[rf]\d"),
     multiplies=re.compile(r"v(?:fn?m|m[aleos])"),
-    comment=re.compile(r"#.*|//.*"),
     stack_pointer="r15",
     frame_pointer="r11",
     arguments=("r2", "r3", "r4"),
