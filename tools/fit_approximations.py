@@ -32,6 +32,8 @@ def grid(low, high):
 if __name__ == "__main__":
     x = grid(-math.log(2) / 2, math.log(2) / 2)
     fit("(exp(x) - 1) / x", x, np.expm1(x) / x, 5)
+    x = grid(-0.5, 0.5)
+    fit("(2 ** (x + 1) - 2) / x", x, (2 ** (x + 1) - 2) / x, 4)
     x = grid(0, 3.92)
     fit("erf(x) / x in x^2", x * x, np.vectorize(math.erf)(x) / x, 5, 5)
     x = grid(0, 9)

@@ -42,7 +42,7 @@ def masked_attention():
 
 
 @on_every_vector_length
-@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (35, 35), (9, 70)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (35, 35), (9, 70), (26, 701)])
 def test_any_mask(device, queries, keys):
     run = loaded(device, masked_attention, threads=2).run
     inputs = noise(1, 2, queries, 10), noise(1, 2, keys, 10, seed=1), noise(1, 2, keys, 19)

@@ -16,13 +16,12 @@ from regblock.kernels.block import Sums, stage_left, sums_size, sweep
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Formula, Sink, Strided, stored_in
 from regblock.kernels.pack import Panels, pack_right
-from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.kernels.partition import balanced, positions, share, size_of, task_count
 from regblock.kernels.ragged import Stretch, stretch_of
 from regblock.kernels.vector_products import combine_rows, dot_rows
 from regblock.lang import (
     Condition,
     Index,
-    Literal,
     Pointer,
     Tile,
     Value,
@@ -44,6 +43,7 @@ from regblock.lang import (
 from regblock.trees import Static
 
 _QUERY_TILES = 4
+_KEY_BLOCK = 320  # keys, or values, that all the queries pass over while they are in level 2
 _MOST_DIRECT_QUERIES = 2
 
 
@@ -117,7 +117,7 @@ def _scratch_sizes(settings: Settings, sizes: Sizes) -> dict[str, Index]:
         "weights": rows * keys,
         "bias": rows * keys,
         "left": rows * maximum(sizes.depth, sizes.keys),
-        "sums": sums_size(tile, 1, maximum(sizes.keys, sizes.value_depth)),
+        "sums": sums_size(tile, rows, maximum(_KEY_BLOCK, sizes.value_depth)),
         "scales": rows,
     }
     return {name: round_up(size, 64) for name, size in parts.items()}
@@ -174,7 +174,8 @@ class _Worker:
         count = keys.count if bias is None else self._visible(bias, equal(query, 0), rows, keys.count)
         padded_count = round_up(count, width)
         weights = Strided(memory["weights"], (padded_count, 1))
-        sums = Sums(Strided(memory["sums"], (round_up(maximum(sizes.keys, sizes.value_depth), width), 1)))
+        sums = Sums(Strided(memory["sums"], (round_up(maximum(_KEY_BLOCK, sizes.value_depth), width), 1)))
+        step = round_up(balanced(count, _KEY_BLOCK), width)
 
         is_direct = queries.count <= _MOST_DIRECT_QUERIES
         with when(is_direct), loop(0, rows) as row:
@@ -185,18 +186,21 @@ class _Worker:
                 pack_right(tile, keys.count, sizes.value_depth, value_rows, memory["values"])
                 self.is_packed.set(1)
             staged = stage_left(tile, rows, sizes.depth, left, memory["left"])
-            panels = Panels(memory["keys"], sizes.depth * width, width)
-            sweep(tile, (rows, sizes.depth, padded_count), staged, panels, sums, stored_in(weights))
-        scale = Literal(settings.scale, self.dtype)
-        weigh(scale, settings.zero_nan, settings.replaces, rows, count, weights, bias, memory["scales"])
+            with loop(0, padded_count, step) as key:
+                panels = Panels(memory["keys"] + key * sizes.depth, sizes.depth * width, width)
+                shape = rows, sizes.depth, minimum(padded_count - key, step)
+                sweep(tile, shape, staged, panels, sums, stored_in(weights.at((0, key), 2)))
+        weigh(settings.scale, settings.zero_nan, settings.replaces, rows, count, weights, bias, memory["scales"])
         output = _ScaledRows(memory["scales"], sink)
         with when(is_direct), loop(0, rows) as row:
             combine_rows(count, sizes.value_depth, weights.at((row, 0), 1), value_rows, sums.memory.pointer)
             finish_sums(1, sizes.value_depth, sums.memory, output.at((row, 0), 2))
-        with otherwise():
-            staged = stage_left(tile, rows, count, weights, memory["left"])
-            panels = Panels(memory["values"], keys.count * width, width)
-            sweep(tile, (rows, count, sizes.value_depth), staged, panels, sums, output)
+        with otherwise(), loop(0, maximum(count, 1), step) as key:
+            depth = minimum(count - key, step)
+            staged = stage_left(tile, rows, depth, weights.at((0, key), 2), memory["left"])
+            panels = Panels(memory["values"] + key * width, keys.count * width, width)
+            waiting = Sums(sums.memory, True, key > 0, key + step >= count)
+            sweep(tile, (rows, depth, sizes.value_depth), staged, panels, waiting, output)
 
     def _starts_group(self, head: Sequence[Index]) -> Condition:
         """Whether this head's keys and values may differ from those of the head before."""

@@ -1,12 +1,13 @@
 """From attention's scores to its weights: which keys a mask leaves visible, and the softmax over those."""
 
+from functools import partial
+
 from regblock.kernels.operands import Formula, Strided
-from regblock.kernels.softmax import exponentiate_row
+from regblock.kernels.softmax import exponentiate_row, reduce_row
 from regblock.lang import (
     Index,
     Literal,
     Pointer,
-    Ramp,
     Running,
     Value,
     dynamic,
@@ -59,7 +60,7 @@ def visible_keys(bias: Strided, rows: Index, keys: Index) -> Value:
 
 @shared_kernel
 def weigh(
-    scale: Value,
+    scale: float,
     zero_nan: bool,
     replaces: bool,
     rows: Index,
@@ -68,17 +69,24 @@ def weigh(
     bias: Strided | None,
     scales: Pointer,
 ) -> None:
-    """Turn scores into unnormalised weights in place, and store one over each row's total."""
+    """Turn scores into unnormalised weights in place, and store one over each row's total.
+
+    All the peaks are found first, so that no row waits for its own.
+    """
+    is_late = bias is None and 1e-9 < scale < 1e9  # such a scale can wait until the peak is subtracted
+
+    def logit(row: Index, key: Value) -> Value:
+        score = weights[row, key]
+        if bias is None:
+            return score if is_late else score * scale
+        added = bias[row, key]
+        return multiply_add(select(added <= HIDDEN, 0.0, score) if replaces else score, scale, added)
+
+    with loop(0, rows) as row:
+        scales[row] = reduce_row("maximum", partial(logit, row), scales.dtype, count)
     with loop(0, rows) as row:
         scores = weights.at((row, 0), 1).pointer
-
-        def logit(key: Ramp) -> Value:
-            if bias is None:
-                return scores[key] * scale
-            added = bias[row, key]
-            return multiply_add(select(added <= HIDDEN, 0.0, scores[key]) if replaces else scores[key], scale, added)
-
-        total = exponentiate_row(logit, scores, count)
+        total = exponentiate_row(partial(logit, row), scales[row], scores, count, scale if is_late else 1.0)
         scales[row] = select(dynamic(count) > 0, 1.0 / total, 0.0)
         with when(is_nan(total) & zero_nan):
             scales[row] = 0.0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from regblock.dtypes import DType
 from regblock.kernels.microkernel import (
     TileOperands,
+    cost_of,
     edge_tile,
     finish_sums,
     prefetches_per_iteration,
@@ -34,9 +35,8 @@ from regblock.lang import (
     tally,
     typed,
     when,
-    whole,
 )
-from regblock.lang.budget import epilogue_cost, runs_in_registers
+from regblock.lang.budget import runs_in_registers
 
 CACHE_LINE = 64
 
@@ -94,10 +94,19 @@ def sums_size(tile: Tile, rows: Index, columns: Index) -> Index:
 
 def _has_room_for(tile: Tile, sink: Sink) -> bool:
     """Whether the register budget lets a tile write to `sink` straight from its accumulators."""
-    if not sink.is_light:
-        return False
-    cost = epilogue_cost(tile, lambda sums: sink.write((0, whole(tile.instruction.lanes)), sums))
-    return runs_in_registers(machine(), tile, cost)
+    return sink.is_light and runs_in_registers(machine(), tile, cost_of(tile, sink))
+
+
+def left_tile(tile: Tile, start: Pointer, stride: Index) -> Strided:
+    """One tile of `Rows`, by (row, k)."""
+    return Strided(start, (1, tile.rows) if tile.packs_left else (stride, 1))
+
+
+def tile_height(tile: Tile, rows: Index) -> Index:
+    """How many of the remaining `rows` the next tile takes. A very low one would wait on its own sums."""
+    if tile.packs_left:
+        return minimum(rows, tile.rows)
+    return select(rows > tile.rows + tile.rows // 3, tile.rows, select(rows > tile.rows, (rows + 1) // 2, rows))
 
 
 def sweep(
@@ -138,9 +147,7 @@ def sweep(
                 ahead = select_pointer(fetches, following + panel * right.panel_stride + fetched, ahead)
             return TileOperands(
                 size(depth),
-                Strided(
-                    left.pointer + row * left.stride, (1, tile.rows) if tile.packs_left else (size(left.stride), 1)
-                ),
+                left_tile(tile, left.pointer + row * left.stride, size(left.stride)),
                 Panels(here.pointer, size(here.panel_stride), here.depth_stride),
                 ahead,
                 dynamic(step),

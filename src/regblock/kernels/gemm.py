@@ -14,7 +14,7 @@ from regblock.kernels.block import Rows, Sums, stage_left, stages_left, sums_siz
 from regblock.kernels.grid import Side, choose_grid
 from regblock.kernels.operands import Sink, Strided, offset_of
 from regblock.kernels.pack import Panels, pack_right, widen_panels
-from regblock.kernels.partition import share, size_of, task_count, unravel
+from regblock.kernels.partition import balanced, share, size_of, task_count, unravel
 from regblock.kernels.surplus import LessSurplus, add_surplus
 from regblock.kernels.vector_products import has_unit_stride, vector_product
 from regblock.lang import (
@@ -89,11 +89,6 @@ class Right(Protocol):
         """The panels at `origin`, which is (*batch, k, column); how many of `columns` they cover; what to prefetch."""
 
 
-def _balanced(total: Index, most: Index, unit: Index = 1) -> Index:
-    """The size of the fewest equal blocks, none much above `most`."""
-    return round_up(ceiling_divide(maximum(total, 1), maximum(ceiling_divide(total, most), 1)), unit)
-
-
 def _level2_elements(tile: Tile) -> int:
     """Half of the cache, for the block that stays; the other operand and the results pass through the rest."""
     return machine().caches.level2 // 2 // tile.instruction.left_item.size
@@ -130,7 +125,7 @@ class Packed:
             return Blocks(1, maximum(columns, 1), maximum(depth, 1), _round_down(1024, tile.columns))
         fitting = machine().caches.level1 // tile.instruction.right_item.size // tile.panel_width
         least = 256 // (2 if tile.instruction.product.crossed else 1)
-        depth_block = _balanced(depth, maximum(fitting, least), tile.unroll)
+        depth_block = balanced(depth, maximum(fitting, least), tile.unroll)
         row_block = _round_down(_level2_elements(tile) // maximum(depth_block, least), tile.rows)
         column_block = select(
             depth_block < depth, _level2_elements(tile) // maximum(minimum(rows, row_block), 1), columns
@@ -184,7 +179,7 @@ class Unpacked:
         *_, depth, columns = shape
         room = _level2_elements(tile)
         streams = self._in_place(tile, shape) & (depth * columns > room // 4)
-        depth_block = _balanced(depth, select(streams, _STREAMED_ROWS, 256), tile.unroll)
+        depth_block = balanced(depth, select(streams, _STREAMED_ROWS, 256), tile.unroll)
         group = _round_down(minimum(room // depth_block, select(streams, 2048, 512)), tile.columns)
         return Blocks(_round_down(4 * room // group, tile.rows), group, depth_block, group)
 

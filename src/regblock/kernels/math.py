@@ -29,6 +29,7 @@ from regblock.lang import (
 
 # Coefficients, lowest power first.
 _EXP = (1.0, 1.0, 0.49999997, 0.16666506, 0.041667137, 0.008369069, 0.0013888883)
+_TWICE_EXP2 = (2.0, 1.3862942, 0.48044702, 0.11101, 0.01933249, 0.0026667102)
 _ERF_ABOVE = (1.1283791, 0.19040418, 0.05274844, 0.003765527, 0.000284882, 2.0501202e-06)
 _ERF_BELOW = (1.0, 0.50207406, 0.11410819, 0.014969033, 0.0011625163, 3.8092025e-05)
 _TANH_ABOVE = (1.0, 0.13381024, 0.0034955866, 2.0609055e-05, 1.3354626e-08)
@@ -123,6 +124,20 @@ def exp_of_nonpositive(x: Value) -> Value:
     """Cheaper than `exp`. Results below 1e-37 become zero, which keeps slow subnormals out of later products."""
     factor, bits = _reduce_exp(x)
     return select(x < -85.0, 0.0, factor * _two_to_the(bits))
+
+
+def softmax_weight(x: Value, scale: float = 1.0) -> Value:
+    """`2 * exp(x * scale)`, for a product that is not positive. The factor cancels when weights are normalised.
+
+    Clamping leaves an exponent field of zero, so tiny results are exactly zero, and the 2 keeps the rest normal.
+    """
+    if x.dtype is not DType.float32:
+        return 2.0 * exp(x * scale)
+    factor = scale / math.log(2)
+    x = select(x < -127 / factor, -127 / factor, x)
+    rounded = multiply_add(x, factor, _ROUNDER + 127)
+    rest = multiply_add(x, factor, (_ROUNDER + 127) - rounded)
+    return polynomial(rest, _TWICE_EXP2) * reinterpret(reinterpret(rounded, DType.int32) << 23, DType.float32)
 
 
 def _reduce_log(x: Value) -> tuple[Value, Value]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from regblock.dtypes import DType
 from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
+from regblock.kernels.partition import in_long_strips
 from regblock.lang import (
     Condition,
     Index,
@@ -23,10 +24,10 @@ from regblock.lang import (
     prefetch,
     scaled,
     shared_kernel,
-    strips,
     when,
     whole,
 )
+from regblock.lang.budget import EpilogueCost, epilogue_cost
 
 _STREAM_DISTANCE = 1024  # bytes
 
@@ -151,8 +152,14 @@ def edge_tile(
     multiply(replace(tile, rows=unit), operands, sums)
 
 
+def cost_of(tile: Tile, sink: Sink) -> EpilogueCost:
+    return epilogue_cost(tile, lambda sums: sink.write((0, whole(tile.instruction.lanes)), sums))
+
+
 @kernel
 def finish_sums(rows: Index, columns: Index, sums: Strided, sink: Sink) -> None:
     """The epilogue of an edge, or one too heavy for the registers that a tile leaves free."""
-    with loop(0, rows) as row, strips(columns, machine().lanes(sums.pointer.dtype)) as column:
-        sink.write((row, column), sums[row, column])
+    dtype = sums.pointer.dtype
+    is_long = dtype is DType.float32 and sink.is_light and cost_of(machine().tile(dtype), sink).is_long
+    with loop(0, rows) as row:
+        in_long_strips(columns, dtype, lambda column: sink.write((row, column), sums[row, column]), is_long)

@@ -1,20 +1,27 @@
 """Dividing an index space among tasks, and walking a task's part of it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from regblock.dtypes import DType
 from regblock.lang import (
     Condition,
     Index,
     Value,
+    ceiling_divide,
     equal,
     index_variable,
+    lane_count,
     loop,
+    machine,
     maximum,
     minimum,
+    round_up,
     select,
+    strips,
     thread_count,
+    whole,
 )
 
 # Waking another core costs about as much as this many simple operations on one element each.
@@ -42,6 +49,11 @@ def share(part: Index, parts: Index, total: Index, unit: Index = 1) -> tuple[Ind
     return start, minimum((part + 1) * units // parts * unit, total) - start
 
 
+def balanced(total: Index, most: Index, unit: Index = 1) -> Index:
+    """The size of the fewest equal blocks, none much above `most`."""
+    return round_up(ceiling_divide(maximum(total, 1), maximum(ceiling_divide(total, most), 1)), unit)
+
+
 def even_part(total: int, most: int) -> int:
     """The size of the fewest equal parts that cover `total`, none above `most`."""
     return math.ceil(total / math.ceil(total / most)) if total else 1
@@ -55,6 +67,18 @@ def unravel(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
         position.append(flat % extent)
         flat = flat // extent
     return (flat, *reversed(position)) if shape else ()
+
+
+def in_long_strips(count: Index, dtype: DType, visit: Callable[[Value], None], is_long: bool = True) -> None:
+    """As `strips`, for a body that is one long chain of operations: several vectors at once hide its latency."""
+    long, lanes = machine().long_lanes(dtype), machine().lanes(dtype)
+    done: Index = 0
+    if is_long and long != lanes and not (isinstance(count, int) and count < (long.static_count or 0)):
+        done = count // lane_count(long) * lane_count(long)
+        with loop(0, done, lane_count(long)) as start:
+            visit(whole(long) + start)
+    with strips(count - done, lanes) as i:
+        visit(i + done)
 
 
 @contextmanager

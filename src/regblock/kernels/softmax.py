@@ -2,26 +2,32 @@
 
 from collections.abc import Callable
 
-from regblock.kernels.math import exp_of_nonpositive
+from regblock.dtypes import DType
+from regblock.kernels.math import softmax_weight
 from regblock.kernels.operands import Sink, Strided
-from regblock.kernels.partition import positions, share, size_of, task_count
-from regblock.lang import Index, Pointer, Ramp, Running, Value, kernel, machine, parallel, splat, strips
+from regblock.kernels.partition import in_long_strips, positions, share, size_of, task_count
+from regblock.lang import Index, Pointer, Running, Value, kernel, machine, parallel, splat, strips
 
 _OPERATIONS_PER_ELEMENT = 16
 
 
-def exponentiate_row(logit: Callable[[Ramp], Value], weights: Pointer, count: Index) -> Value:
-    """Write `exp(logit - peak)` to `weights`, and return their sum. The logits may be read from `weights`."""
-    lanes = machine().lanes(weights.dtype)
-    peak, total = Running("maximum", weights.dtype, lanes), Running("add", weights.dtype, lanes)
-    with strips(count, lanes) as i:
-        weights[i] = value = splat(logit(i), i.span)
-        peak.include(value)
-    top = peak.result()
-    with strips(count, lanes) as i:
-        weights[i] = weight = exp_of_nonpositive(weights[i] - top)
-        total.include(weight)
-    return total.result()
+def reduce_row(operation: str, element: Callable[[Value], Value], dtype: DType, count: Index) -> Value:
+    running = Running(operation, dtype, machine().lanes(dtype))
+    with strips(count, running.lanes) as i:
+        running.include(splat(element(i), i.span))
+    return running.result()
+
+
+def exponentiate_row(
+    logit: Callable[[Value], Value], peak: Value, weights: Pointer, count: Index, scale: float = 1.0
+) -> Value:
+    """Write weights in proportion to `exp(scale * logit)`, and return their sum. The logits may be read from there."""
+
+    def visit(i: Value) -> None:
+        weights[i] = softmax_weight(logit(i) - peak, scale)
+
+    in_long_strips(count, weights.dtype, visit)
+    return reduce_row("add", weights.__getitem__, weights.dtype, count)  # apart, as long strips leave no registers
 
 
 @kernel
@@ -35,6 +41,11 @@ def _softmax_rows(
 ) -> None:
     weights = scratch.cast(source.pointer.dtype.arithmetic)
     with positions(shape[:-1], *share(task, tasks, size_of(shape[:-1]))) as row:
-        scale = 1.0 / exponentiate_row(lambda i: source[(*row, i)], weights, shape[-1])
+
+        def logit(i: Value) -> Value:
+            return source[(*row, i)]
+
+        peak = reduce_row("maximum", logit, weights.dtype, shape[-1])
+        scale = 1.0 / exponentiate_row(logit, peak, weights, shape[-1])
         with strips(shape[-1], machine().lanes(weights.dtype)) as i:
             sink.write((*row, i), weights[i] * scale)

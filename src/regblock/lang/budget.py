@@ -47,6 +47,10 @@ class EpilogueCost:
     operations: int
     is_plain: bool
 
+    @property
+    def is_long(self) -> bool:
+        return self.operations > _MOST_OPERATIONS
+
 
 def tile_budget(target: Machine, tile: Tile, epilogue: int = 0) -> Budget:
     """A step of K holds one row of the right operand, and takes the left a load at a time. One row of accumulators
@@ -103,4 +107,4 @@ def runs_in_registers(target: Machine, tile: Tile, cost: EpilogueCost) -> bool:
     """Whether an epilogue should run on the accumulators, and not over a scratch tile."""
     budget = tile_budget(target, tile, cost.registers)
     has_room = budget.fits or cost.registers <= budget.operands
-    return has_room and cost.is_plain and cost.operations <= _MOST_OPERATIONS
+    return has_room and cost.is_plain and not cost.is_long

@@ -40,6 +40,7 @@ class Machine(ABC):
     # The share of non-zeros below which a row is best multiplied alone, with a load for each multiply-add.
     sparse_percentage = 0
     registers: Registers
+    store_cost: int  # the vector multiply-adds that take as long as storing one vector in the level 2 cache
 
     def group(self, instruction: "TileInstruction") -> int:
         """The registers that one vector of its sums fills."""
@@ -48,6 +49,10 @@ class Machine(ABC):
     @abstractmethod
     def lanes(self, widest: DType) -> Lanes:
         """Lanes for a streaming loop whose data is no wider than `widest`. Vectors of any type can use them."""
+
+    @abstractmethod
+    def long_lanes(self, widest: DType) -> Lanes:
+        """As `lanes`, but enough to keep the pipelines full in a long chain of dependent operations."""
 
     @abstractmethod
     def short_lanes(self, widest: DType) -> Lanes:

@@ -27,6 +27,7 @@ class Target(Machine):
     def __init__(self, record: Record, caches: Caches | None = None, extensions: Sequence[Extension] = ()) -> None:
         self.record, self.caches = record, caches or Caches(*record.caches)
         self.registers = registers_of(record.target)
+        self.store_cost = record.store_cost
         self.tuned: Target | None = None  # the same instruction set with a tuned record, which serves float32
         self._fitted: dict[Tile, Tile] = {}
         self.extensions = frozenset(extension.name for extension in extensions)
@@ -53,6 +54,9 @@ class Target(Machine):
     def lanes(self, widest: DType) -> Lanes:
         # Never more lanes than for 32 bits, so that int64 indices need at most twice the registers of the data.
         return self.vector(widest if widest.bits > 32 else DType.float32, self.record.stream_group)
+
+    def long_lanes(self, widest: DType) -> Lanes:
+        return self.vector(widest if widest.bits > 32 else DType.float32, min(2 * self.record.stream_group, 4))
 
     def short_lanes(self, widest: DType) -> Lanes:
         return self.vector(widest if widest.bits > 32 else DType.float32, min(self.record.tile_group, 2))
