@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -148,7 +148,9 @@ class Reduce(Operation):
 
 @dataclass(frozen=True)
 class Contract(Operation):
-    """The matrix product of (*batch, M, K) and (*batch, K, N)."""
+    """The matrix product of (*batch, M, K) and (*batch, K, N). `shortcut` is set by passes/shortcuts.py."""
+
+    shortcut: Literal["zeros", "strassen"] | None = None
 
     def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
         left, right = inputs

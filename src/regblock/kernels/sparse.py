@@ -98,7 +98,7 @@ def _multiply_block(
     all_rows, depth, all_columns = shape
     row, rows = share(task // parts[1], parts[0], all_rows)
     column, columns = share(task % parts[1], parts[1], all_columns, tile.columns)
-    sums = Strided(scratch.cast(weights.dtype), (tile.columns, 1))
+    sums = Strided(scratch.cast(tile.instruction.dtype), (tile.columns, 1))
     values = sums.pointer + block * maximum(tile.columns, SLICE)
     marks = (values + block * round_up(depth, SLICE)).cast(DType.uint64)
     with loop(0, depth, SLICE) as k:

@@ -77,7 +77,7 @@ def _multiply_slice(
     sink: Sink,
 ) -> None:
     """Add one slice to the `sums` if it is to `resume`, and give them to the sink. The next slice is prefetched."""
-    instruction, line = tile.instruction, CACHE_LINE // values.dtype.size
+    instruction, line = tile.instruction, CACHE_LINE // following.dtype.size
     places = [
         whole(instruction.lanes) + vector * lane_count(instruction.lanes)
         for vector in range(tile.panels * tile.vectors)

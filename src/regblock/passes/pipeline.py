@@ -17,6 +17,7 @@ from regblock.passes import (
     phases,
     precision,
     pruning,
+    shortcuts,
     storage,
 )
 from regblock.variants import Settings
@@ -59,13 +60,14 @@ def optimise(
     graph = rewrite(graph, partial(dequantised.multiply_integers, types, skips_zeros), optimistic=optimistic)
 
     def finish(graph: Graph) -> Graph:
+        marking = partial(shortcuts.mark, skips_zeros, settings.mixes_rows)  # again once convolutions are products
         narrowing = partial(precision.lower_precision, settings.precision, types)
-        graph = rewrite(graph, narrowing, optimistic=optimistic)
+        graph = rewrite(graph, marking, narrowing, optimistic=optimistic)
         leftovers = partial(dequantised.to_float, skips_zeros)
         graph = rewrite(graph, partial(integers.use_instructions, types), leftovers, optimistic=optimistic)
         graph = convolution.prepare(graph, optimistic, skips_zeros)
         while any(map(is_unclaimed, in_order(graph.roots))):
             graph = rewrite(graph, expand, optimistic=optimistic)
-        return rewrite(graph, partial(storage.store_narrow, types), layout.pack_weights)
+        return rewrite(graph, marking, partial(storage.store_narrow, types), layout.pack_weights)
 
     return finish(graph if offload is None else offload(graph, finish))

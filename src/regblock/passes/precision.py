@@ -70,4 +70,6 @@ def lower_precision(precision: str, types: NarrowTypes, tensor: Tensor) -> Tenso
     if precision == "int4":
         return blocked_product(left, *records) if (records := _to_int4(weights)) else None
     dtype = DType.bfloat16 if precision == "bf16" else DType.float16
-    return sixteen_bit_product(types, left, _to_sixteen_bits(weights, dtype), dtype, precision == "bf16")
+    return sixteen_bit_product(
+        types, tensor.operation, left, _to_sixteen_bits(weights, dtype), dtype, precision == "bf16"
+    )

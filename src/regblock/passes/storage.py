@@ -7,7 +7,7 @@ import numpy as np
 from regblock.dtypes import Array, DType, NarrowTypes
 from regblock.graph import build
 from regblock.graph.arithmetic import Contract, Map
-from regblock.graph.core import Tensor, make
+from regblock.graph.core import Operation, Tensor, make
 from regblock.graph.grouping import grouped_product, right_panels
 from regblock.graph.layout import Convert, PanelLayout, RowMajor, layout_of
 from regblock.graph.movement import Take
@@ -52,12 +52,14 @@ def _narrowed(weights: Tensor, dtypes: Sequence[DType], smallest: int = _SMALLES
     return None
 
 
-def sixteen_bit_product(types: NarrowTypes, left: Tensor, bits: Array, dtype: DType, rounds_left: bool) -> Tensor:
+def sixteen_bit_product(
+    types: NarrowTypes, operation: Operation, left: Tensor, bits: Array, dtype: DType, rounds_left: bool
+) -> Tensor:
     """`left` by weights of `dtype`. An instruction for that type serves if `left` may be rounded to it too."""
     product = next((each for each in types.products if each.right is dtype), None)
     if product and rounds_left and layout_of(left) == RowMajor():
         return grouped_product(left, right_panels(constant(bits), product), product)
-    return make(Contract(), left, make(Convert(PanelLayout(holds=dtype)), constant(bits)))
+    return make(operation, left, make(Convert(PanelLayout(holds=dtype)), constant(bits)))
 
 
 def store_narrow(types: NarrowTypes, tensor: Tensor) -> Tensor | None:
@@ -67,7 +69,7 @@ def store_narrow(types: NarrowTypes, tensor: Tensor) -> Tensor | None:
         left, right = tensor.inputs
         asked = [x.dtype for x in arguments(left, "cast") if x.dtype.is_float and x.dtype.bits == 16]
         if found := _narrowed(right, asked, 2) or _narrowed(right, cheap):
-            return sixteen_bit_product(types, left, *found, found[1] in asked)
+            return sixteen_bit_product(types, tensor.operation, left, *found, found[1] in asked)
     if isinstance(tensor.operation, Take) and (found := _narrowed(tensor.inputs[0], cheap)):
         bits, dtype = found
         if dtype is DType.float16:

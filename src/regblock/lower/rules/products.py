@@ -2,20 +2,22 @@
 
 from typing import Any
 
+from regblock.decisions import chose
 from regblock.dtypes import DType
 from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
 from regblock.graph.windows import Unfold
-from regblock.kernels.gemm import Packed, Unpacked
+from regblock.kernels.gemm import Packed, Unpacked, gemm
 from regblock.kernels.pack import interleave_panels, pack_matrices
+from regblock.kernels.sparse import sparse_gemm
+from regblock.kernels.strassen import strassen_gemm
 from regblock.lang import Tile
 from regblock.lower.binding import Retyped
 from regblock.lower.fusion import Lazy, Output
 from regblock.lower.lowering import Lowering, lowers
 from regblock.lower.plan import Stored, standing_for
 from regblock.lower.rules.convolution import left_operand
-from regblock.lower.rules.sparsity import product_kernel
 from regblock.shapes import extents, strides
 from regblock.shapes.guards import Guard
 from regblock.shapes.polynomial import Shape
@@ -76,11 +78,26 @@ def _interpret(lowering: Lowering, tensor: Tensor, operation: Interpret) -> Lazy
     return Lazy.of(memory)
 
 
+def _product_kernel(lowering: Lowering, tensor: Tensor, operation: Contract) -> tuple[Any, ...]:
+    """The kernel, followed by the arguments that it takes before those of `gemm`."""
+    left, right = tensor.inputs
+    if operation.shortcut == "zeros":
+        chose("zero skipping", tensor.origin, "its left operand comes from a ReLU; each request's data decides")
+        source = lowering.strided(left)
+        shape = strides.coalesce(source.shape, [source.strides])
+        return sparse_gemm, shape, source.reshaped(shape)
+    has_matrix_unit = tiles_for(lowering, right)[0].instruction.rows > 1  # which outruns any sums
+    if operation.shortcut == "strassen" and not has_matrix_unit:
+        chose("Strassen's method", tensor.origin, "its weights are large and even; each request's rows decide")
+        return (strassen_gemm,)
+    return (gemm,)
+
+
 @lowers(Contract)
 def _contract(lowering: Lowering, tensor: Tensor, operation: Contract) -> Lazy:
     left, right = tensor.inputs
     rows, panels = left_operand(lowering, left), right_operand(lowering, right)
-    kernel = product_kernel(lowering, tensor)
+    kernel = _product_kernel(lowering, tensor, operation)
 
     def call(output: Output) -> tuple[Any, ...]:
         return *kernel, *tiles_for(lowering, right), (*left.shape, right.shape[-1]), rows, panels, output
