@@ -5,6 +5,7 @@ from regblock.graph.sources import constant
 from tests.support.devices import on_targets
 from tests.support.graphs import assert_close, compiled, graph_of, kernels_of, noise, spec
 from tests.support.images import Network
+from tests.support.models import kernels_of_model
 
 skipping_zeros = on_targets("avx2")
 
@@ -41,4 +42,5 @@ def test_weights_that_are_not_finite_meet_every_zero(device):
 def test_patches_of_a_rectified_image(device):
     net = Network("n", 20, "h", "w")
     net.convolution(net("Relu", "x"), 80, 20, 3, 3, strides=[3, 3], pads=[1, 1, 1, 1])
+    assert "sparse_gemm" in kernels_of_model(net.content, device)
     net.check(device, (2, 20, 17, 31))

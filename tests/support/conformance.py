@@ -97,9 +97,9 @@ def merged(cases):
     return helper.make_model(graph, functions=functions).SerializeToString(), feed
 
 
-def wrong_among(cases, target="native"):
+def wrong_among(cases):
     """The names of the cases whose results differ from ONNX's."""
     content, feed = merged(cases)
-    results = iter(regblock.InferenceSession(content, regblock.SessionOptions(target=target)).run(None, feed))
+    results = iter(regblock.InferenceSession(content).run(None, feed))
     verdicts = {case.name: [case.agrees(next(results), each) for each in case.expected] for case in cases}
     return [name for name, agreed in verdicts.items() if not all(agreed)]
