@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from regblock.dtypes import DType
-from regblock.kernels import math, trigonometry
+from regblock.kernels import logistic, math, trigonometry
 from regblock.lang import (
     Literal,
     Value,
@@ -131,7 +131,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "atan": trigonometry.atan,
     "erf": math.erf,
     "tanh": math.tanh,
-    "sigmoid": math.sigmoid,
+    "sigmoid": logistic.sigmoid,
     "gelu": math.gelu,
     "gelu_tanh": math.gelu_tanh,
     "less": operator.lt,
