@@ -21,37 +21,59 @@ POINT_COUNTS = tuple(_POSITIVE_POINTS)
 @dataclass(frozen=True)
 class Filtering(Static):
     """F(`outputs`, `taps`) along one axis. A longer kernel is cut into `segments` of that many taps, and a strided one
-    into its phases as well; the parts are then summed like channels."""
+    into its phases as well; the parts are then summed like channels.
+
+    Three taps at a stride of 2 are `interleaved` instead. F(`outputs`, 2) of the even pixels takes the outer taps, and
+    each odd pixel is a further point, which takes the middle tap and adds to one output.
+    """
 
     outputs: int
     taps: int
     segments: int = 1
+    interleaved: bool = False
 
     @property
     def points(self) -> int:
+        """As many as the pixels that it reads."""
+        return self.evaluations + self.outputs * self.interleaved
+
+    @property
+    def weights(self) -> int:
+        """How many the taps become. The odd pixels' points share the last."""
+        return self.evaluations + self.interleaved
+
+    def phases(self, stride: int) -> int:
+        return 1 if self.interleaved else stride
+
+    @property
+    def evaluations(self) -> int:
+        """The points that mix pixels."""
         return self.outputs + self.taps - 1
 
     @functools.cached_property
     def _finite(self) -> Array:
-        return np.array([0, *(sign * point for point in _POSITIVE_POINTS[self.points] for sign in (1, -1))], float)
+        return np.array([0, *(sign * point for point in _POSITIVE_POINTS[self.evaluations] for sign in (1, -1))], float)
 
     def _evaluation(self, coefficients: int) -> Array:
         powers = np.vander(self._finite, coefficients, increasing=True)
-        return np.vstack([powers, np.eye(coefficients)[-1]])[: self.points]
+        return np.vstack([powers, np.eye(coefficients)[-1]])[: self.evaluations]
 
     @property
     def output_matrix(self) -> Array:
-        """A: (outputs, points)."""
+        """A: (outputs, points), without the odd pixels."""
         return self._evaluation(self.outputs).T
 
     @property
     def weight_matrix(self) -> Array:
-        """G: (points, taps). It takes the divisions of Lagrange's formula."""
+        """G: (weights, taps). It takes the divisions of Lagrange's formula."""
         differences = self._finite[:, None] - self._finite + np.eye(len(self._finite))
-        return np.asarray(self._evaluation(self.taps) / np.append(differences.prod(1), 1)[: self.points, None])
+        matrix = self._evaluation(self.taps) / np.append(differences.prod(1), 1)[: self.evaluations, None]
+        if self.interleaved:
+            return np.vstack([np.insert(matrix, 1, 0, axis=1), [0, 1, 0]])
+        return np.asarray(matrix)
 
     @property
     def input_matrix(self) -> Array:
-        """B: (points, points). Each row is the polynomial that is zero at all the other finite points."""
+        """B, without the odd pixels. Each row is the polynomial that is zero at all the other finite points."""
         rows = [polynomial.polyfromroots(self._finite[self._finite != point]) for point in (*self._finite, np.inf)]
-        return np.array([np.pad(row, (0, self.points - len(row))) for row in rows[: self.points]])
+        return np.array([np.pad(row, (0, self.evaluations - len(row))) for row in rows[: self.evaluations]])

@@ -26,6 +26,7 @@ def small_net():
     joined = net("Concat", net.convolution(block, 19, 72, 1, 1), block, axis=1)
     net("Resize", joined, "", np.float32([1, 1, 2, 2]), mode="linear")
     net("GlobalAveragePool", block)
+    net("GlobalMaxPool", net.convolution(pooled, 27, 8, 3, 2, group=9, pads=[2, 0, 1, 3]))
     return net
 
 
@@ -40,13 +41,14 @@ def test_each_kernel_on_other_vectors(device):
     net.convolution("x", 70, 67, 3, 3, pads=[1, 1, 1, 1])
     net.convolution("x", 5, 67, 2, 3, strides=[3, 1], pads=[1, 2, 0, 1])
     net.convolution("x", 67, 1, 3, 3, group=67, pads=[1, 1, 1, 1])
+    net.convolution("x", 42, 67, 2, 1, strides=[2, 1])
     net.check(device, net.shape)
 
 
 def test_layers_fuse_and_stay_channels_last(device):
     kernels = kernels_of_model(small_net().content, device)
-    assert kernels[:6] == ["map_transposed", "gemm", "depthwise", "winograd", "depthwise", "gemm"]
-    assert kernels.count("map_transposed") == 2  # the input, and the one output that is an image
+    assert kernels[:5] == ["convolve_directly", "depthwise", "winograd", "depthwise", "gemm"]
+    assert kernels.count("map_transposed") == 1  # the one output that is an image
 
 
 def test_direct_convolutions(device):
@@ -58,6 +60,20 @@ def test_direct_convolutions(device):
     net.convolution("x", 24, 1, 3, 3, group=12, auto_pad="SAME_UPPER")
     net.convolution(net("Pad", "x", np.int64([0, 0, 2, 0, 0, 0, 1, 3])), 3, 12, 3, 3)
     net.check(device, (1, 12, 1, 1), (3, 12, 7, 23), (1, 12, 40, 9))
+
+
+def test_convolutions_that_read_their_pixels_in_place(device):
+    net = Network("n", 4, "h", "w")
+    wide = net.convolution("x", 96, 4, 2, 3, dilations=[2, 2], pads=[3, 2, 0, 9])
+    net.convolution("x", 6, 2, 3, 3, group=2, strides=[2, 3], pads=[1, 1, 1, 1])
+    net.convolution(wide, 96, 4, 3, 3, group=24, strides=[1, 2], pads=[1, 1, 1, 1])
+    net.convolution(wide, 57, 32, 1, 1, group=3)
+    net("Sigmoid", net.convolution(wide, 1, 96, 2, 2, pads=[1, 0, 0, 1]))
+    assert kernels_of_model(net.content, device).count("convolve_directly") == 5
+    net.check(device, (1, 4, 1, 1), (3, 4, 7, 23), (1, 4, 40, 9), (0, 4, 2, 2), threads=3)
+    x = noise(1, 4, 5, 5)
+    x[0, 0, 2, 2] = np.nan  # which must not reach the other group
+    assert_matches_reference(net.content, {"x": x})
 
 
 def test_volumes(device):
@@ -116,6 +132,15 @@ def test_minimal_filtering_of_long_dilated_and_strided_kernels(device):
     net.convolution("x", 260, 200, 7, strides=[2], pads=[0, 6])
     assert kernels_of_model(net.content, device).count("winograd") == 2
     net.check(device, (1, 200, 1), (3, 200, 101), tolerance=2e-5)
+
+
+def test_minimal_filtering_of_groups_and_of_three_strided_taps(device):
+    net = Network("n", 144, "h", "w")
+    net.convolution("x", 150, 144, 3, 3, strides=[2, 2], pads=[1, 0, 1, 2], dilations=[1, 2])
+    net.convolution("x", 150, 144, 1, 3, strides=[1, 2], pads=[0, 1, 0, 1])
+    net("Relu", net.convolution("x", 105, 48, 3, 3, group=3, pads=[1, 1, 1, 1]))
+    assert kernels_of_model(net.content, device).count("winograd") == 3
+    net.check(device, (1, 144, 1, 3), (2, 144, 15, 36), threads=4)
 
 
 def test_values_that_are_not_finite_stay_in_their_own_windows(device):

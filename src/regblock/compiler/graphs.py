@@ -37,7 +37,8 @@ def generate_code(graph: Graph, target: Target, optimistic: bool = True, setting
         accelerator, quantises = settings.accelerator, settings.precision == "int8"
         offload = partial(place, accelerator, quantises, optimistic) if accelerator else None
         optimised = at_every_depth(
-            lambda each: optimise(each, optimistic, is_claimed, settings, types, skips_zeros, offload), graph
+            lambda each: optimise(each, optimistic, partial(is_claimed, target), settings, types, skips_zeros, offload),
+            graph,
         )
         return generate(optimised, target, is_accelerated=offload is not None)
 

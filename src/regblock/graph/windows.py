@@ -1,5 +1,6 @@
 """Convolution and pooling. Their images are channels-last, (batch, *spatial, channels); a transposed view is free."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +13,10 @@ from regblock.graph.movement import Concat, Pad, View
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent, Shape
 from regblock.toom_cook import Filtering
+
+# The limits of a direct convolution, for one group. Each of its tasks copies the weights.
+FEW_CHANNELS = 4
+_MOST_FILTERS, _MOST_FILTERS_OF_FEW_CHANNELS, _MOST_WEIGHTS = 48, 128, 2**15
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -134,6 +139,23 @@ class Convolution(Composite):
         x, weights = tensor.inputs
         return weights.shape[-2] == 1 and weights.shape[-1] == x.shape[-1]
 
+    @staticmethod
+    def is_direct(tensor: Tensor) -> bool:
+        """Whether it has so few filters or channels in a group that gathering its patches would not be repaid.
+
+        It is then better to copy all that the windows span, provided that they use most of it.
+        """
+        operation, shape = tensor.operation, extents.static(tensor.inputs[1].shape)
+        assert isinstance(operation, Convolution)
+        if tensor.dtype is not DType.float32 or shape is None or Convolution.is_depthwise(tensor):
+            return False
+        (*kernel, channels, all_filters), window = shape, operation.window
+        filters, axes = all_filters // operation.groups, zip(kernel, window.strides, window.dilations, strict=True)
+        is_dense = all(stride <= (taps - 1) * dilation + 1 <= 2 * taps for taps, stride, dilation in axes)
+        is_narrow = filters <= (_MOST_FILTERS_OF_FEW_CHANNELS if channels <= FEW_CHANNELS else _MOST_FILTERS)
+        has_patches = window.taps != 1 or operation.groups > 1
+        return is_dense and is_narrow and has_patches and 0 < math.prod(kernel) * channels * filters <= _MOST_WEIGHTS
+
     @property
     def unfold(self) -> Unfold:
         return Unfold(self.window, self.groups)
@@ -157,13 +179,15 @@ class Convolution(Composite):
 
 @dataclass(frozen=True)
 class WinogradConvolution(Operation):
-    """A convolution whose weights have been transformed and packed: (points, parts * channels, filters)."""
+    """A convolution whose weights have been transformed and packed: (groups * weights, parts * channels, filters)."""
 
     window: Window
     filterings: tuple[Filtering, ...]
+    groups: int
 
     def result(self, *inputs: Tensor) -> tuple[Shape, DType]:
-        return Convolution(self.window).result(*inputs)
+        (*pixels, filters), dtype = Convolution(self.window).result(*inputs)
+        return (*pixels, self.groups * filters), dtype
 
 
 @dataclass(frozen=True)

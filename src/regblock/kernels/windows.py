@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from regblock.kernels.block import Rows, stage_left
 from regblock.kernels.operands import Formula, Strided
-from regblock.kernels.partition import positions, unravel
+from regblock.kernels.partition import positions, size_of, unravel
 from regblock.lang import (
     Condition,
     Index,
@@ -125,6 +125,39 @@ def _gather(
                         end = minimum((width - pixel) * channels - skipped, length)
                         _copy(end - start, source + start, target + start)
             run_start.set(run_start.get() + run_length)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """`count` pixels from `start`, of an axis that has `size`."""
+
+    start: Index
+    count: Index
+    size: Index
+    source_stride: Index
+    destination_stride: Index
+
+
+def copy_padded(stretches: Sequence[Stretch], unit: int, source: Pointer, destination: Pointer) -> None:
+    """Copy a box of pixels, with zeros for those outside the image. A pixel is `unit` adjacent elements."""
+    *outer, last = stretches
+    counts = [each.count for each in outer]
+    low = minimum(maximum(-last.start, 0), last.count)
+    with positions(counts, 0, size_of(counts)) as place:
+        line, target = source + last.start * last.source_stride, destination
+        high = maximum(minimum(last.size - last.start, last.count), low)
+        for each, index in zip(outer, place, strict=True):
+            pixel = each.start + index
+            high = select((pixel >= 0) & (pixel < each.size), high, low)
+            line, target = line + pixel * each.source_stride, target + index * each.destination_stride
+        for start, end in ((0, low), (high, last.count)):
+            with strips((end - start) * unit, machine().short_lanes(target.dtype)) as element:
+                target[element + start * unit] = 0
+        if isinstance(last.source_stride, int) and last.source_stride == unit:
+            _copy((high - low) * unit, line + low * unit, target + low * unit)
+        else:
+            with loop(low, high) as pixel:
+                _copy(unit, line + pixel * last.source_stride, target + pixel * unit)
 
 
 def _copy(count: Index, source: Pointer, destination: Pointer) -> None:

@@ -10,12 +10,12 @@ that is not finite therefore sends the request to the general code, which convol
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from regblock.kernels.block import CACHE_LINE, Rows, Sums, stage_left, sums_size, sweep
 from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
-from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.kernels.partition import positions, share, size_of, task_count, unravel
 from regblock.kernels.windows import Axis
 from regblock.kernels.winograd_transforms import CHANNEL_BLOCK, staging, transform_input, transform_output
 from regblock.lang import (
@@ -51,11 +51,13 @@ _FEWEST_ROWS = 24  # image tiles in a block: enough arithmetic for each weight t
 
 @dataclass(frozen=True)
 class Problem:
-    """`weights` are in panels: one matrix of (`depth`, filters) for each point."""
+    """`weights` are in panels: one matrix of (`depth`, filters) for each group and transformed weight. `channels` and
+    `filters` are those of one group."""
 
     filterings: tuple[Filtering, ...]
     axes: tuple[Axis, ...]
     batch: Index
+    groups: int
     channels: Index
     filters: Index
     image: Strided
@@ -66,9 +68,21 @@ class Problem:
         return size_of([each.points for each in self.filterings])
 
     @property
+    def matrices(self) -> Index:
+        return size_of([each.weights for each in self.filterings])
+
+    def matrix_of(self, point: Index) -> Index:
+        if self.matrices == self.points:
+            return point
+        number: Index = 0
+        for each, index in zip(self.filterings, unravel(point, [each.points for each in self.filterings]), strict=True):
+            number = number * each.weights + minimum(index, each.weights - 1)
+        return number
+
+    @property
     def parts(self) -> list[Index]:
         """For each axis, its segments and then its phases."""
-        return [count for each, axis in self.pairs for count in (each.segments, axis.stride)]
+        return [count for each, axis in self.pairs for count in (each.segments, each.phases(axis.stride))]
 
     @property
     def depth(self) -> Index:
@@ -123,7 +137,8 @@ def winograd(tile: Tile, problem: Problem, sink: Sink) -> None:
     room = machine().caches.level2 // 2 // size // problem.points
     most_rows = maximum(room // maximum(problem.depth, CHANNEL_BLOCK), _FEWEST_ROWS)
     row_tiles, column_tiles = ceiling_divide(tiles, tile.rows), ceiling_divide(problem.filters, tile.columns)
-    threads = task_count(problem.points * tiles * problem.depth * problem.filters // 8, row_tiles * column_tiles, 1)
+    work = problem.groups * problem.points * tiles * problem.depth * problem.filters // 8
+    threads = ceiling_divide(task_count(work, problem.groups * row_tiles * column_tiles, 1), problem.groups)
     row_parts = ceiling_divide(row_tiles, ceiling_divide(most_rows, tile.rows))
     row_parts = select(row_parts < threads, row_parts, minimum(round_up(row_parts, threads), row_tiles))
     column_parts = minimum(ceiling_divide(threads, row_parts), column_tiles)
@@ -131,7 +146,7 @@ def winograd(tile: Tile, problem: Problem, sink: Sink) -> None:
     group = minimum(maximum(minimum(room // rows, CHANNEL_BLOCK) // tile.columns, 1), column_tiles) * tile.columns
     scratch = sum(_scratch_sizes(tile, problem, rows, group)) * size
     parts = (row_parts, column_parts)
-    parallel(size_of(parts), scratch, _convolve_block, tile, problem, parts, rows, group, sink)
+    parallel(problem.groups * size_of(parts), scratch, _convolve_block, tile, problem, parts, rows, group, sink)
 
 
 def _convolve_block(
@@ -144,6 +159,12 @@ def _convolve_block(
     group: Index,
     sink: Sink,
 ) -> None:
+    matrix_size = problem.depth * round_up(problem.filters, tile.panel_width)
+    if problem.groups > 1:
+        number, task = task // size_of(parts), task % size_of(parts)
+        image = Strided(problem.image.pointer + number * problem.channels, problem.image.strides)
+        problem = replace(problem, image=image, weights=problem.weights + number * problem.matrices * matrix_size)
+        sink = sink.at((0, *(0 for _ in problem.axes), number * problem.filters), len(problem.axes) + 2)
     sizes = _scratch_sizes(tile, problem, most_rows, group)
     inputs, sums, edges, waiting, zeros = (scratch.cast(tile.instruction.dtype) + sum(sizes[:i]) for i in range(5))
     row, rows = share(task // parts[1], parts[0], size_of(problem.tiles), tile.rows)
@@ -156,13 +177,12 @@ def _convolve_block(
     if tile.packs_left:
         with loop(0, problem.points * input_plane, input_plane) as plane:
             stage_left(tile, rows, depth, Strided(unpacked + plane, (depth, 1)), inputs + plane)
-    matrix_size = depth * round_up(problem.filters, tile.panel_width)
     with loop(column, column + columns, group) as start:
         count = minimum(column + columns - start, group)
         weights = problem.weights + start * depth
         with loop(0, problem.points) as point:
-            here = weights + point * matrix_size
-            following = select_pointer(point + 1 < problem.points, here + matrix_size, weights + group * depth)
+            here, after = (weights + problem.matrix_of(point + step) * matrix_size for step in (0, 1))
+            following = select_pointer(point + 1 < problem.points, after, weights + group * depth)
             left, shape = Rows(inputs + point * input_plane, depth), (rows, round_up(count, tile.panel_width), group)
             _multiply(tile, depth, shape, left, here, following, sums + point * sums_plane, edges)
         done = index_variable(0)
@@ -183,7 +203,7 @@ def _transform_tiles(
 ) -> None:
     with strips(CHANNEL_BLOCK, machine().lanes(zeros.dtype)) as channel:
         zeros[channel] = 0
-    spacings = [axis.stride * axis.dilation for axis in problem.axes]
+    spacings = [each.phases(axis.stride) * axis.dilation for each, axis in problem.pairs]
     steps: tuple[Index, ...] = (
         *(dynamic(stride * spacing) for stride, spacing in zip(problem.image.strides[1:], spacings, strict=False)),
         1,

@@ -1,8 +1,8 @@
 """Winograd's transforms of one tile, a block of channels at a time. Each axis is one pass, with vectors on channels."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from regblock.dtypes import Array
 from regblock.kernels.operands import Strided
 from regblock.kernels.partition import size_of
 from regblock.lang import (
@@ -38,9 +38,10 @@ def _sum(terms: Terms) -> Value:
     return total
 
 
-def _to_points(matrix: Array, pixels: list[Value]) -> Iterator[Value]:
+def _to_points(filtering: Filtering, pixels: list[Value]) -> Iterator[Value]:
     """The rows of two opposite points differ only in the sign of every other term."""
-    first, *pairs, last = (list(zip(row, pixels, strict=True)) for row in matrix.tolist())
+    pixels, between = (pixels[::2], pixels[1::2]) if filtering.interleaved else (pixels, [])
+    first, *pairs, last = (list(zip(row, pixels, strict=True)) for row in filtering.input_matrix.tolist())
     yield _sum(first)
     for terms in pairs[::2]:
         even, odd = _sum(terms[::2]), [term for term in terms[1::2] if term[0]]
@@ -49,15 +50,18 @@ def _to_points(matrix: Array, pixels: list[Value]) -> Iterator[Value]:
         yield _sum([(1, even), (scale, part)])
         yield _sum([(1, even), (-scale, part)])
     yield _sum(last)
+    yield from between
 
 
-def _from_points(matrix: Array, points: list[Value]) -> Iterator[Value]:
+def _from_points(filtering: Filtering, points: list[Value]) -> Iterator[Value]:
     """Even powers need only the sums of opposite points, and odd powers their differences."""
+    matrix = filtering.output_matrix
+    points, between = points[: matrix.shape[1]], points[matrix.shape[1] :]
     pairs = list(zip(points[1:-1:2], points[2:-1:2], strict=True))
     sums, differences = [a + b for a, b in pairs], [a - b for a, b in pairs]
     for power, row in enumerate(matrix.tolist()):
         shared = zip(row[1:-1:2], differences if power % 2 else sums, strict=True)
-        yield _sum([(row[0], points[0]), *shared, (row[-1], points[-1])])
+        yield _sum([(row[0], points[0]), *shared, (row[-1], points[-1]), *((1, x) for x in between[power : power + 1])])
 
 
 def _pass(
@@ -113,10 +117,7 @@ def transform_input(
         return select_pointer(exists, _memory_of(pixels)(place), zeros)
 
     for axis in axes:
-
-        def transform(values: list[Value], filtering: Filtering = filterings[axis]) -> Iterator[Value]:
-            return _to_points(filtering.input_matrix, values)
-
+        transform = partial(_to_points, filterings[axis])
         source = padded if axis == axes[0] else _memory_of(waiting)
         _pass(transform, shape, axis, channels, source, destination if axis == axes[-1] else waiting)
 
@@ -130,9 +131,6 @@ def transform_output(filterings: tuple[Filtering, ...], channels: Index, sums: S
         _transformed_axes(filterings),
     )
     for axis in axes:
-
-        def transform(values: list[Value], filtering: Filtering = filterings[axis]) -> Iterator[Value]:
-            return _from_points(filtering.output_matrix, values)
-
+        transform = partial(_from_points, filterings[axis])
         _pass(transform, shape, axis, channels, _memory_of(sums if axis == axes[0] else waiting), waiting)
         shape[axis] = filterings[axis].outputs

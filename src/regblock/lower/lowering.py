@@ -30,21 +30,27 @@ from regblock.shapes import extents, strides
 from regblock.shapes.polynomial import Extent, Shape
 
 Rule: TypeAlias = Callable[["Lowering", Tensor, Any], Lazy]
-RULES: dict[type[Operation], list[tuple[Callable[[Tensor], bool], Rule]]] = {}
+Suits: TypeAlias = Callable[[Machine, Tensor], bool]
+RULES: dict[type[Operation], list[tuple[Callable[[Tensor], bool], Suits, Rule]]] = {}
 
 
-def lowers(kind: type[Operation], when: Callable[[Tensor], bool] = lambda tensor: True) -> Callable[[Rule], Rule]:
-    """Registers `rule(lowering, tensor, operation)`. The first registered whose condition holds is used."""
+def lowers(
+    kind: type[Operation],
+    when: Callable[[Tensor], bool] = lambda tensor: True,
+    suits: Suits = lambda machine, tensor: True,
+) -> Callable[[Rule], Rule]:
+    """Registers `rule(lowering, tensor, operation)`. The first registered whose two conditions hold is used."""
 
     def register(rule: Rule) -> Rule:
-        RULES.setdefault(kind, []).append((when, rule))
+        RULES.setdefault(kind, []).append((when, suits, rule))
         return rule
 
     return register
 
 
-def rule_for(tensor: Tensor) -> Rule | None:
-    return next((rule for when, rule in RULES.get(type(tensor.operation), ()) if when(tensor)), None)
+def rule_for(machine: Machine, tensor: Tensor) -> Rule | None:
+    rules = RULES.get(type(tensor.operation), ())
+    return next((rule for when, suits, rule in rules if when(tensor) and suits(machine, tensor)), None)
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ _LARGEST_EXPRESSION = 48  # instructions
 import_all("regblock.lower.rules")
 
 
-def is_claimed(tensor: Tensor) -> bool:
-    return rule_for(tensor) is not None
+def is_claimed(machine: Machine, tensor: Tensor) -> bool:
+    return rule_for(machine, tensor) is not None
 
 
 def make_plan(graph: Graph, machine: Machine, *, prepares_weights: bool = False) -> Plan:
@@ -52,7 +52,7 @@ def lower_graph(lowering: Lowering, graph: Graph, prepares_weights: bool = False
         _check_vector_length(lowering)
     guards = _check_guards(lowering, guards, unread)
     for tensor in order:
-        rule = rule_for(tensor)
+        rule = rule_for(lowering.machine, tensor)
         assert rule is not None, f"nothing lowers {tensor}"
         lazy = Lazy.of(lowering.weight(tensor)) if tensor in prepared else lowering.values.get(tensor)
         lazy = lazy or rule(lowering, tensor, tensor.operation)

@@ -18,34 +18,38 @@ from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
 from regblock.toom_cook import POINT_COUNTS, Filtering
 
-# Costs, in multiply-adds: of one element in one pass of a transform, of one staged element of a direct convolution,
-# and of fetching one weight from memory.
-_TRANSFORM_COST, _STAGING_COST, _FETCH_COST = 7, 4, 8
+# Costs, in multiply-adds: of one element in one pass of a transform, of one element of a patch that is gathered or
+# read from a band, and of fetching one weight from memory.
+_TRANSFORM_COST, _STAGING_COST, _BAND_COST, _FETCH_COST = 7, 4, 1, 8
+_FEWEST_LANES = 4
 _REQUIRED_GAIN = 1.15
 _SPARSE_SHARE = 0.6  # of a direct convolution's time that is left when it skips the zeros of a ReLU
 # Rounding errors multiply across axes. With at most this many points, they stay near 1e-5 of the largest output.
 _MOST_POINTS = 36
 _MOST_GROWTH = 4  # of the weights in memory
-# What symbolic extents are taken to be: an image's side, and the fewest pixels that any layer has.
-_TYPICAL_SIDE, _FEWEST_PIXELS = 256, 64
+# What symbolic extents are taken to be: an image's side, a sound's length, and the fewest pixels that any layer has.
+_TYPICAL_SIDE, _TYPICAL_SAMPLES, _FEWEST_PIXELS = 256, 2**14, 64
 
 
 def minimal_filtering(skips_zeros: bool, tensor: Tensor) -> Tensor | None:
     """Only in optimistic graphs, since the kernel assumes that its results are finite."""
     operation = tensor.operation
-    if not isinstance(operation, Convolution) or operation.groups > 1 or tensor.dtype is not DType.float32:
+    if not isinstance(operation, Convolution) or tensor.dtype is not DType.float32 or Convolution.is_depthwise(tensor):
         return None
     x, weights = tensor.inputs
     if not isinstance(weights.operation, Constant) or not constraints().optimistic:
         return None
     array, window = weights.operation.array, operation.window
-    share = _SPARSE_SHARE if skips_zeros and may_skip_zeros(x, array) else 1
-    filterings = choose(window, x.shape[0], *array.shape[-2:], direct_share=share) if array.size else None
+    share = _SPARSE_SHARE if skips_zeros and operation.groups == 1 and may_skip_zeros(x, array) else 1
+    staging = _BAND_COST if Convolution.is_direct(tensor) else _STAGING_COST
+    sizes = array.shape[-2], array.shape[-1] // operation.groups
+    filterings = choose(window, x.shape[0], *sizes, direct_share=share, staging=staging) if array.size else None
     if filterings is None:
         return None
     chose("winograd", tensor.origin, " by ".join(f"F({each.outputs}, {each.taps})" for each in filterings))
-    packed = make(Convert(PanelLayout()), constant(transformed_weights(array, filterings, window.strides)))
-    return make(WinogradConvolution(window, filterings), x, packed)
+    groups = [transformed_weights(each, filterings, window.strides) for each in np.split(array, operation.groups, -1)]
+    packed = make(Convert(PanelLayout()), constant(np.concatenate(groups) if len(groups) > 1 else groups[0]))
+    return make(WinogradConvolution(window, filterings, operation.groups), x, packed)
 
 
 def _candidates(taps: int, stride: int) -> Iterator[Filtering]:
@@ -55,47 +59,58 @@ def _candidates(taps: int, stride: int) -> Iterator[Filtering]:
     for points in POINT_COUNTS:
         for part in range(2, min(each_phase + 1, points)):
             yield Filtering(points + 1 - part, part, -(-each_phase // part))
+        if (taps, stride) == (3, 2) and points > 1:
+            yield Filtering(points - 1, 2, interleaved=True)
+
+
+def _typical(outputs: Extent, rank: int) -> int:
+    """A sequence that a model shortens manyfold is raw sound, which is far longer than an image's side."""
+    if isinstance(outputs, int):
+        return outputs
+    side, least = extents.nominal(outputs, _TYPICAL_SIDE), round(_FEWEST_PIXELS ** (1 / rank))
+    return int(max(extents.nominal(outputs, _TYPICAL_SAMPLES) if rank == 1 and side < least // 2 else side, least))
 
 
 def choose(
-    window: Window, batch: Extent, channels: int, filters: int, *, direct_share: float
+    window: Window, batch: Extent, channels: int, filters: int, *, direct_share: float, staging: int = _STAGING_COST
 ) -> tuple[Filtering, ...] | None:
     """The cheapest filtering of each axis, or None if direct convolution is about as cheap."""
-    least = round(_FEWEST_PIXELS ** (1 / window.rank))
-    sides = [
-        each if isinstance(each, int) else max(extents.nominal(each, _TYPICAL_SIDE), least) for each in window.output
-    ]
+    sides = [_typical(each, window.rank) for each in window.output]
     images, kernel = batch if isinstance(batch, int) else 1, extents.static(window.kernel) or ()
 
     def product_cost(rows: int, depth: int) -> float:
         """Arithmetic and fetching overlap, but not perfectly."""
-        return math.hypot(rows, _FETCH_COST) * depth * filters
+        return math.hypot(rows, _FETCH_COST) * depth * max(filters, _FEWEST_LANES)
 
     def cost(filterings: Sequence[Filtering]) -> float:
         axes = list(zip(filterings, sides, window.strides, window.dilations, strict=True))
         tiles = images * math.prod(-(-side // (each.outputs * gap)) * gap for each, side, _, gap in axes)
-        depth = channels * math.prod(each.segments * stride for each, _, stride, _ in axes)
+        depth = channels * math.prod(each.segments * each.phases(stride) for each, _, stride, _ in axes)
         passes = sum(each.points > 1 for each in filterings)
         transforms = tiles * (depth + filters) * max(passes, 1.5) * _TRANSFORM_COST
         return math.prod(each.points for each in filterings) * (product_cost(tiles, depth) + transforms)
 
     def is_allowed(filterings: Sequence[Filtering]) -> bool:
         points = math.prod(each.points for each in filterings)
-        parts = math.prod(each.segments for each in filterings) * math.prod(window.strides)
-        return 1 < points <= _MOST_POINTS and points * parts <= _MOST_GROWTH * math.prod(kernel)
+        pairs = zip(filterings, window.strides, strict=True)
+        parts = math.prod(each.segments * each.phases(stride) for each, stride in pairs)
+        weights = math.prod(each.weights for each in filterings)
+        is_small = 1 < math.prod(each.evaluations for each in filterings) <= _MOST_POINTS and points <= 2 * _MOST_POINTS
+        return is_small and weights * parts <= _MOST_GROWTH * math.prod(kernel)
 
     if window.rank > 3 or max(window.strides) > 2 or window.taps == 1:
         return None
     best = min(filter(is_allowed, itertools.product(*map(_candidates, kernel, window.strides))), key=cost, default=None)
     pixels, depth = images * math.prod(sides), math.prod(kernel) * channels
-    direct = direct_share * product_cost(pixels, depth) + pixels * depth * _STAGING_COST
+    direct = direct_share * product_cost(pixels, depth) + pixels * depth * staging
     return best if best and cost(best) * _REQUIRED_GAIN < direct else None
 
 
 def transformed_weights(weights: Array, filterings: Sequence[Filtering], strides: Sequence[int]) -> Array:
-    """(*kernel, channels, filters) as (points, parts * channels, filters)."""
+    """(*kernel, channels, filters) as (weights, parts * channels, filters)."""
     rank, filters = len(filterings), weights.shape[-1]
-    splits = [(each.segments, each.taps, stride) for each, stride in zip(filterings, strides, strict=True)]
+    pairs = zip(filterings, strides, strict=True)
+    splits = [(each.segments, each.weight_matrix.shape[1], each.phases(stride)) for each, stride in pairs]
     added = [(0, math.prod(split) - taps) for split, taps in zip(splits, weights.shape, strict=False)]
     parts = np.pad(weights, [*added, (0, 0), (0, 0)]).reshape(*itertools.chain(*splits), -1)
     taps_first = np.moveaxis(parts, range(1, 3 * rank, 3), range(rank))

@@ -8,13 +8,15 @@ from regblock.kernels.depthwise import depthwise
 from regblock.kernels.gemm import Matrix
 from regblock.kernels.windows import Axis, Patches
 from regblock.kernels.winograd import Problem, winograd
-from regblock.lower.fusion import Lazy
+from regblock.lower.fusion import Lazy, Output
 from regblock.lower.lowering import Lowering, lowers
-from regblock.lower.plan import standing_for
+from regblock.lower.plan import Stored, standing_for
 from regblock.shapes import extents
 
+_CHEAP_EPILOGUE = 8  # simple instructions, which are printed once for each of a kernel's sums
 
-def _axes(window: Window, image: Tensor) -> tuple[Axis, ...]:
+
+def axes_of(window: Window, image: Tensor) -> tuple[Axis, ...]:
     fields = image.shape[1:-1], window.kernel, window.strides, window.dilations, window.before, window.output
     return tuple(standing_for(Axis, *each) for each in zip(*fields, strict=True))
 
@@ -35,29 +37,37 @@ def left_operand(lowering: Lowering, tensor: Tensor) -> Any:
         return standing_for(Matrix, matrix)
     channels = extents.floor_divide(image.shape[-1], operation.groups)
     joined = window.dilations[-1] == 1 and memory.strides[-2] == channels
-    return standing_for(Patches, memory, _axes(window, image), channels, lowering.values[padding], joined)
+    return standing_for(Patches, memory, axes_of(window, image), channels, lowering.values[padding], joined)
+
+
+def _slide(lowering: Lowering, tensor: Tensor, function: str, window: Window, weights: Stored | None) -> Lazy:
+    x = tensor.inputs[0]
+    arguments = (function, (x.shape[0], x.shape[-1]), axes_of(window, x), lowering.with_contiguous_rows(x), weights)
+
+    def call(output: Output) -> tuple[Any, ...]:
+        epilogue = output.expression
+        return depthwise, *arguments, output, epilogue.cost <= _CHEAP_EPILOGUE and not epilogue.gathers
+
+    return lowering.defer(tensor, tensor.shape, call)
 
 
 @lowers(Convolution, when=Convolution.is_depthwise)
 def _depthwise(lowering: Lowering, tensor: Tensor, operation: Convolution) -> Lazy:
     x, weights = tensor.inputs
     factors = lowering.contiguous(weights).reshaped((*operation.window.kernel, x.shape[-1]))
-    arguments = ((x.shape[0], x.shape[-1]), _axes(operation.window, x), lowering.with_contiguous_rows(x), factors)
-    return lowering.defer(tensor, tensor.shape, lambda output: (depthwise, "add", *arguments, output))
+    return _slide(lowering, tensor, "add", operation.window, factors)
 
 
 @lowers(Pool)
 def _pool(lowering: Lowering, tensor: Tensor, operation: Pool) -> Lazy:
-    (x,) = tensor.inputs
-    arguments = ((x.shape[0], x.shape[-1]), _axes(operation.window, x), lowering.with_contiguous_rows(x), None)
-    return lowering.defer(tensor, tensor.shape, lambda output: (depthwise, operation.function, *arguments, output))
+    return _slide(lowering, tensor, operation.function, operation.window, None)
 
 
 @lowers(WinogradConvolution)
 def _winograd(lowering: Lowering, tensor: Tensor, operation: WinogradConvolution) -> Lazy:
     x, weights = tensor.inputs
-    sizes = x.shape[0], x.shape[-1], tensor.shape[-1]
+    sizes = x.shape[0], operation.groups, extents.floor_divide(x.shape[-1], operation.groups), weights.shape[-1]
     operands = lowering.with_contiguous_rows(x), lowering.strided(weights).buffer
-    problem = standing_for(Problem, operation.filterings, _axes(operation.window, x), *sizes, *operands)
+    problem = standing_for(Problem, operation.filterings, axes_of(operation.window, x), *sizes, *operands)
     tile = lowering.machine.tile(tensor.dtype)
     return lowering.defer(tensor, tensor.shape, lambda output: (winograd, tile, problem, output))
