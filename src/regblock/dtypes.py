@@ -1,5 +1,6 @@
 """Element types, shared by the graph, the kernel language and the run time."""
 
+import functools
 import importlib
 from dataclasses import dataclass
 from enum import Enum
@@ -32,7 +33,10 @@ class DType(Enum):
         self.kind, self.bits, self.size = kind, bits, bits // 8
         self.is_float, self.is_integer = kind == "f", kind in "iu"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and the compiler hashes types all the time
+
     @staticmethod
+    @functools.cache
     def of(kind: str, bits: int) -> "DType":
         return next(dtype for dtype in DType if dtype.value == (kind, bits))
 

@@ -55,7 +55,7 @@ class View(Operation):
 
     def simplified(self, *inputs: Tensor) -> Tensor | None:
         (source,) = inputs
-        if self == View.of_axes(source.shape, tuple(range(source.rank)), source.shape):
+        if self.shape == source.shape and self == View.of_axes(source.shape, tuple(range(source.rank)), source.shape):
             return source
         if isinstance(inner := source.operation, View):
             columns = [self.located(tuple(step[axis] for step in inner.steps)) for axis in range(len(inner.start))]

@@ -1,5 +1,6 @@
 """How plain C spells types, constants and operations on scalars."""
 
+import functools
 import math
 
 import numpy as np
@@ -48,6 +49,7 @@ SCALAR_OPERATIONS = OPERATORS | {
 }
 
 
+@functools.cache
 def scalar_type(dtype: DType) -> str:
     return {DType.bool: "_Bool", DType.float32: "float", DType.float64: "double"}.get(dtype, f"{dtype.name}_t")
 

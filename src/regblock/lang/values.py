@@ -192,7 +192,7 @@ def narrowest(*values: Value) -> Span | None:
 
 def perform(operation: str, operands: tuple[Value, ...], span: Span | None = None, detail: Any = None) -> Statement:
     """Append a statement that has no result."""
-    statement = Statement(operation, None, tuple(value.operand() for value in operands), span, detail)
+    statement = Statement(operation, None, tuple([value.operand() for value in operands]), span, detail)
     TRACE.get().block.append(statement)
     return statement
 

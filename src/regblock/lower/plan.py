@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from regblock.dtypes import DType
@@ -96,6 +97,10 @@ class Step:
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(filter(None, self.origins)))
 
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return leaves(self.arguments, Buffer)
+
     @property
     def tiles(self) -> list[Tile]:
         """A product has a second, for one row. Attention's is among its settings."""
@@ -150,7 +155,7 @@ Action: TypeAlias = Step | Read | Guard | Enter | Leave | Swap | Extend
 
 
 def buffers_of(action: Action) -> list[Buffer]:
-    return list(dict.fromkeys(leaves(action, Buffer)))
+    return list(dict.fromkeys(action.buffers if isinstance(action, Step) else leaves(action, Buffer)))
 
 
 @dataclass

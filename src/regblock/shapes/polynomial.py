@@ -140,6 +140,7 @@ def as_atom(extent: Extent) -> Atom | None:
     return None
 
 
+@functools.lru_cache(4096, typed=True)
 def bounds(extent: Extent) -> Bounds:
     low, high = 0, 0
     for monomial, coefficient in terms(extent).items():

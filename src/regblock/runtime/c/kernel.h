@@ -19,6 +19,8 @@ typedef __UINT64_TYPE__ uint64_t;
 #define REGBLOCK_EXPORT __attribute__((visibility("default")))
 #define REGBLOCK_KERNEL __attribute__((visibility("hidden"), noinline))
 #define REGBLOCK_INLINE static inline __attribute__((always_inline))
+// For what every step of a plan calls once. Inlined, these would be much of a long plan's compile time.
+#define REGBLOCK_PER_STEP static __attribute__((noinline, unused))
 
 // A barrier for the compiler alone. On POWER clang makes the fence a real `sync`; on RISC-V `asm` makes it forget `vl`.
 #if defined(__powerpc64__)
@@ -124,14 +126,14 @@ static inline void regblock_fail(RegblockRequest *request, int64_t status, int64
 REGBLOCK_INLINE _Bool regblock_has_failed(RegblockRequest *request) { return request->outcome.status != REGBLOCK_OK; }
 
 // False once the request has failed. Until then, `message` names what is running.
-REGBLOCK_INLINE _Bool regblock_begin_step(RegblockRequest *request, int64_t message) {
+REGBLOCK_PER_STEP _Bool regblock_begin_step(RegblockRequest *request, int64_t message) {
   if (++request->steps % 16 == 0 && request->poll) request->poll(request);
   if (regblock_has_failed(request)) return 0;
   request->outcome.message = message;
   return 1;
 }
 
-static inline void regblock_refuse(RegblockRequest *request, int64_t message, int64_t a, int64_t b, int64_t c, int64_t d) {
+REGBLOCK_PER_STEP void regblock_refuse(RegblockRequest *request, int64_t message, int64_t a, int64_t b, int64_t c, int64_t d) {
   if (regblock_begin_step(request, message)) regblock_fail(request, REGBLOCK_REFUSED, a, b, c, d);
 }
 
@@ -144,7 +146,7 @@ static inline void regblock_ask_for_general_code(RegblockRequest *request) {
 }
 
 // The slot's contents are lost if it has to grow. A negative size compares as a huge one, and fails.
-REGBLOCK_INLINE void regblock_allocate_temporary(RegblockRequest *request, int64_t slot, int64_t count, int64_t size) {
+REGBLOCK_PER_STEP void regblock_allocate_temporary(RegblockRequest *request, int64_t slot, int64_t count, int64_t size) {
   int64_t bytes = regblock_saturating_multiply(request, count, size);
   if ((uint64_t)bytes >= (uint64_t)request->slots[slot].capacity) request->grow_slot(request, &request->slots[slot], bytes);
 }
@@ -165,7 +167,7 @@ static inline void regblock_extend_temporary(
   regblock_swap_temporaries(request, slot, spare);
 }
 
-REGBLOCK_INLINE void regblock_allocate_output(RegblockRequest *request, int64_t index, int64_t count, int64_t size) {
+REGBLOCK_PER_STEP void regblock_allocate_output(RegblockRequest *request, int64_t index, int64_t count, int64_t size) {
   request->allocate_output(request, index, regblock_saturating_multiply(request, count, size));
 }
 
