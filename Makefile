@@ -14,12 +14,18 @@ test: .venv/.develop emulators inspectors
 test-all: .venv/.develop emulators inspectors roots
 	.venv/bin/pytest -n auto --dist worksteal -m ''
 
-# Races the peers. MODELS holds NAME/model.onnx beside each CASE.npz; the published MiniLM is added to it.
+# The tables of docs/performance.md. MODELS holds NAME/model.onnx beside each CASE.npz.
 MODELS ?= .tools/models
-bench: .venv/.bench
+bench: .venv/.bench | $(MODELS)
 	.venv/bin/pip uninstall --quiet --yes openvino-telemetry
 	.venv/bin/python -m benchmarks.models $(MODELS)
 	.venv/bin/python -m benchmarks.products
+	.venv/bin/python -m benchmarks.starting $(MODELS)
+	.venv/bin/python -m benchmarks.scaling $(MODELS)
+
+.tools/models: | .venv/.export
+	.venv/bin/python benchmarks/export_standard.py $@.partial
+	mv $@.partial $@
 
 lint: .venv/.develop
 	.venv/bin/ruff check

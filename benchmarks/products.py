@@ -11,6 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import regblock
+from benchmarks.common import print_heading, print_row
 from regblock.accuracy import relative_error
 from regblock.profiling.timing import interleave
 
@@ -43,7 +44,7 @@ def main():
     threadpool_limits(arguments.threads)
     regblock.set_num_threads(arguments.threads)
     random = np.random.default_rng(arguments.seed)
-    print(f"| speed-up over NumPy | {' | '.join(LAYOUTS)} |\n|---|{'---|' * len(LAYOUTS)}")
+    print_heading("speed-up over NumPy", *LAYOUTS)
     for kind, lowest in KINDS.items():
         ratios = {layout: [] for layout in LAYOUTS}
         for _ in range(3):
@@ -51,7 +52,7 @@ def main():
             a, b = (random.standard_normal(shape, np.float32) for shape in ((rows, depth), (depth, columns)))
             for layout, arranged in LAYOUTS.items():
                 ratios[layout].append(speed_up(*arranged(a, b), layout == "packed b", arguments.threads))
-        print(f"| {kind} | {' | '.join(f'{statistics.geometric_mean(each):.2f}x' for each in ratios.values())} |")
+        print_row(kind, *(f"{statistics.geometric_mean(each):.2f}x" for each in ratios.values()))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class Timings:
         return sum(map(len, self.rounds))
 
 
-def _repeated(call: Callable[[], object], seconds: float, most_calls: float = math.inf) -> list[float]:
+def repeated(call: Callable[[], object], seconds: float, most_calls: float = math.inf) -> list[float]:
     """The time of each call, until they add up to `seconds`. There is at least one."""
     times: list[float] = []
     while not times or (seconds > 0 and len(times) < most_calls):
@@ -43,7 +43,7 @@ def _repeated(call: Callable[[], object], seconds: float, most_calls: float = ma
 
 def least_seconds(call: Callable[[], object]) -> float:
     """The least of a few runs, which is the one least disturbed."""
-    return min(_repeated(call, _SAMPLE_SECONDS))
+    return min(repeated(call, _SAMPLE_SECONDS))
 
 
 def interleave(calls: Sequence[Callable[[], object]], seconds: float, burst: float, settle: float = 0) -> list[Timings]:
@@ -57,7 +57,7 @@ def interleave(calls: Sequence[Callable[[], object]], seconds: float, burst: flo
             if settle:
                 time.sleep(settle)
                 call()
-            timing.rounds.append(_repeated(call, burst, _MOST_CALLS_PER_BURST))
+            timing.rounds.append(repeated(call, burst, _MOST_CALLS_PER_BURST))
     return timings
 
 
