@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from regblock.diagnosis.first_use import verified
+from regblock.errors import InputError
 from regblock.options import SessionOptions
 from regblock.runtime import nnpa
 from regblock.runtime.device import Device, choose_device, requested_target
@@ -14,6 +15,8 @@ def open_model(model: str | os.PathLike[str] | bytes, options: SessionOptions) -
     """A built folder offers only the targets that it holds, and needs no compiler."""
     settings, source = options.settings, Source(model)
     if source.built is not None:
+        if settings.padded_outputs == "zero":
+            raise InputError("a built folder computes its padded outputs; load the model itself to have them zeroed")
         device = source.built.choose_device(options.target)
         if nnpa.is_accelerated(device):
             nnpa.precision_of(options.precision)

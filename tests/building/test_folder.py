@@ -66,6 +66,11 @@ def test_the_precision_is_carried_in(tmp_path):
         regblock.InferenceSession(folder, regblock.SessionOptions(precision="exact"))
 
 
+def test_zeroed_padding_is_refused_since_no_build_has_it(folder):
+    with pytest.raises(regblock.InputError, match="computes its padded outputs"):
+        regblock.InferenceSession(folder, regblock.SessionOptions(padded_outputs="zero"))
+
+
 def test_python_needs_only_numpy(folder, tmp_path):
     (site := tmp_path / "site").mkdir()
     numpy = Path(np.__file__).parent
