@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from regblock.cli.main import main
+from tests.support.commands import regblock_command
 from tests.support.loops import DIALECTS, tile
 from tests.support.models import model
 
@@ -64,6 +65,14 @@ def test_c_is_compiled_for_the_target_that_it_includes(tmp_path, rows, status):
     if status:
         assert any("MAC(" in source.split("\n")[each["line"] - 1] for each in loop["offending"] if each["line"])
         assert loop["tile_that_fits"]["registers_needed"] <= 32
+
+
+def test_c_with_accents_is_read_in_an_ascii_locale(tmp_path):
+    (tmp_path / "k.c").write_text(
+        "// größe\n#define RIGHT(name, p) V name = LOAD(p)\n" + DIALECTS["rvv"].prelude + tile("mine", 4, 4), "utf-8"
+    )
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "mine" in regblock_command("audit", tmp_path / "k.c", **ascii_locale).stdout
 
 
 def test_macros_are_expanded(tmp_path):

@@ -13,6 +13,8 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.onnx").write_bytes(model("(float[n,3] x) => (float[n,3] file) { file = Neg(x) }"))
     (tmp_path / "damaged").write_bytes(b"PK\3\4 cut short")
+    with open("vast.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (2**57, 3)})
     np.save("x.npy", noise(2, 3))
     np.savez("x.npz", x=noise(2, 3))
     np.savez("double.npz", x=np.ones((2, 3)))
@@ -49,6 +51,7 @@ def test_samples_are_announced():
         ("damaged", "not an ONNX file"),
         ("hf:owner", "hf:OWNER/REPO/PATH"),
         ("model.onnx --input damaged", "damaged"),
+        ("model.onnx --input x=vast.npy", "don't fit in memory"),
         ("model.onnx --input x.npy", "NAME=x.npy"),
         ("model.onnx --input y=x.npy", "no input named 'y'"),
         ("model.onnx --input double.npz", "float64"),

@@ -41,6 +41,8 @@ def _load(name: str, file: str) -> dict[str, Array]:
         raise
     except OSError as error:
         raise InputError(f"can't read {file}: {error.strerror or error}") from error
+    except MemoryError as error:
+        raise InputError(f"{file} is damaged, or its arrays don't fit in memory") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{file} is damaged, or is not a .npy or .npz file of numbers") from error
 

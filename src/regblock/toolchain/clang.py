@@ -56,7 +56,8 @@ def identity() -> str:
 def run(tool: str, *arguments: str | Path, source: str = "") -> str:
     import subprocess
 
-    done = subprocess.run([_zig_folder() / "zig", tool, *arguments], input=source, text=True, capture_output=True)
+    words = [_zig_folder() / "zig", tool, *arguments]
+    done = subprocess.run(words, input=source, encoding="utf-8", errors="replace", capture_output=True)
     for code in (errno.ENOSPC, errno.EDQUOT) if done.returncode else ():
         if os.strerror(code).lower() in done.stderr.lower():
             raise OSError(code, os.strerror(code))
