@@ -4,9 +4,9 @@ import numpy as np
 
 from regblock.compiler.graphs import generate_code, target_of
 from regblock.dtypes import DType
-from regblock.kernels.microkernel import TileOperands, whole_tile
 from regblock.kernels.operands import Strided, stored_in
 from regblock.kernels.pack import Panels
+from regblock.kernels.tiling import Factors, Rows, multiply_tiles
 from regblock.lang import Tile, support_pointer, support_value
 from regblock.lang.functions import trace_entry
 from regblock.lang.printer import print_functions, translation_unit
@@ -39,9 +39,9 @@ def assembly_of(tile, target, device):
         instruction, width = tile.instruction, tile.panel_width
         types = instruction.left_item, instruction.right_item, instruction.dtype
         left, right, sums = (support_pointer("input", dtype, index) for index, dtype in enumerate(types))
-        rows = Strided(left, (1, tile.rows) if tile.packs_left else (384, 1))
-        operands = TileOperands(support_value("extent", DType.int64, 0), rows, Panels(right, 0, width), right, 0)
-        whole_tile(tile, operands, Strided(sums, (width, 1)), False, stored_in(Strided(sums, (width, 1))))
+        factors = Factors(support_value("extent", DType.int64, 0), Rows(left, 384), Panels(right, 0, width))
+        result = Strided(sums, (width, 1))
+        multiply_tiles(tile, tile.rows, tile.columns, factors, result, False, stored_in(result))
 
     source = translation_unit(print_functions([trace_entry("tile", target, {}, body)]))
     return clang.assembly(source, device.architecture, target.flags)

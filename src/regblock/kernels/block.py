@@ -1,19 +1,13 @@
 """The middle level of a matrix product: one cache block, swept by register tiles."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from regblock.dtypes import DType
-from regblock.kernels.microkernel import (
-    TileOperands,
-    cost_of,
-    edge_tile,
-    finish_sums,
-    prefetches_per_iteration,
-    whole_tile,
-)
-from regblock.kernels.operands import Sink, Strided, stored_in
+from regblock.kernels.microkernel import cost_of, finish_sums
+from regblock.kernels.operands import Sink, Strided, plain_destination, stored_in
 from regblock.kernels.pack import Panels, pack_left
+from regblock.kernels.tiling import Ahead, Edge, Factors, Rows, edge_tiles, multiply_tiles
+from regblock.kernels.transposition import transpose
 from regblock.lang import (
     Condition,
     Index,
@@ -22,11 +16,15 @@ from regblock.lang import (
     ceiling_divide,
     dynamic,
     equal,
+    forever,
+    index_variable,
+    leave_loop,
     loop,
     machine,
     maximum,
     minimum,
     negation,
+    otherwise,
     round_up,
     select,
     select_pointer,
@@ -38,15 +36,7 @@ from regblock.lang import (
 )
 from regblock.lang.budget import runs_in_registers
 
-CACHE_LINE = 64
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A left operand as tiles read it. Row `r`, a multiple of the tile's rows, starts at `pointer + r * stride`."""
-
-    pointer: Pointer
-    stride: Index
+_RUN_TILES = 12  # down the rows in one call: enough to hide it, and few enough that an edge finds them in cache
 
 
 def stages_left(tile: Tile, source: Strided) -> bool:
@@ -64,7 +54,11 @@ def stage_left(tile: Tile, rows: Index, depth: Index, source: Strided, scratch: 
         return Rows(scratch, depth)
     usable = source.pointer.dtype is scratch.dtype and equal(source.strides[1], 1)
     with when(negation(usable)), tally.converting(rows * depth * scratch.dtype.size):
-        _copy_rows(dynamic(rows), dynamic(depth), source, scratch)
+        is_transposed = source.pointer.dtype is scratch.dtype and equal(source.strides[0], 1)
+        with when(is_transposed):
+            transpose(rows, depth, source, Strided(scratch, (depth, 1)))
+        with otherwise():
+            _copy_rows(dynamic(rows), dynamic(depth), source, scratch)
     return Rows(select_pointer(usable, source.pointer, scratch), select(usable, source.strides[0], depth))
 
 
@@ -94,19 +88,22 @@ def sums_size(tile: Tile, rows: Index, columns: Index) -> Index:
 
 def _has_room_for(tile: Tile, sink: Sink) -> bool:
     """Whether the register budget lets a tile write to `sink` straight from its accumulators."""
-    return sink.is_light and runs_in_registers(machine(), tile, cost_of(tile, sink))
+    return plain_destination(sink) is not None or (
+        sink.is_light and runs_in_registers(machine(), tile, cost_of(tile, sink))
+    )
 
 
-def left_tile(tile: Tile, start: Pointer, stride: Index) -> Strided:
-    """One tile of `Rows`, by (row, k)."""
-    return Strided(start, (1, tile.rows) if tile.packs_left else (stride, 1))
+def whole_rows_of(tile: Tile, rows: Index) -> Index:
+    """Those that whole tiles take. A very low tile would wait on its own sums, so it shares rows with the last one."""
+    count = rows // tile.rows * tile.rows
+    if tile.packs_left or tile.rows < 3:
+        return count
+    return select((count > 0) & (rows > count) & (rows - count <= tile.rows // 3), count - tile.rows, count)
 
 
-def tile_height(tile: Tile, rows: Index) -> Index:
-    """How many of the remaining `rows` the next tile takes. A very low one would wait on its own sums."""
-    if tile.packs_left:
-        return minimum(rows, tile.rows)
-    return select(rows > tile.rows + tile.rows // 3, tile.rows, select(rows > tile.rows, (rows + 1) // 2, rows))
+def edge_height(tile: Tile, rows: Index) -> Index:
+    """Of the one or two tiles that take the `rows` which whole ones leave."""
+    return select(rows > tile.rows, (rows + 1) // 2, tile.rows)
 
 
 def sweep(
@@ -116,55 +113,42 @@ def sweep(
     right: Panels,
     sums: Sums,
     sink: Sink,
-    following: Pointer | None = None,
+    ahead: Ahead | None = None,
 ) -> None:
-    """Multiply a block of (rows, depth, columns), a row of tiles at a time.
-
-    Meanwhile as many items as `right` covers are prefetched from `following`, by the last tiles of rows. The
-    others prefetch what they already have: it costs nothing, where asking twice for a line on its way stalls.
-    """
+    """Multiply a block of (rows, depth, columns), a row of tiles at a time. The last rows prefetch what is `ahead`."""
     rows, depth, columns = shape
     tally.multiply_adds(rows, depth, columns, tile.instruction.product.group)
-    width, row_tiles = tile.panel_width, ceiling_divide(rows, tile.rows)
-    fetched_type = (right.pointer if following is None else following).dtype
-    line = CACHE_LINE // fetched_type.size
-    first_fetching = maximum(row_tiles - ceiling_divide(tile.unroll * width, prefetches_per_iteration(tile) * line), 0)
+    if ahead is not None:
+        ahead = replace(ahead, first_row=maximum(ceiling_divide(rows, tile.rows) - ahead.tiles, 0) * tile.rows)
+    factors, plain = Factors(depth, left, right, ahead), plain_destination(sink)
     is_fused = _has_room_for(tile, sink)
-    in_registers = sums.last & is_fused
-    with loop(0, row_tiles) as row_tile:
-        row = row_tile * tile.rows
-        height = minimum(rows - row, tile.rows)
+    in_registers, is_finished_apart = sums.last & is_fused, sums.last & (plain is None)
+    whole_rows, whole_columns = whole_rows_of(tile, rows), columns // tile.columns * tile.columns
+    needs_scratch = is_finished_apart & (negation(in_registers) | (whole_columns < columns))
+    run, done = select(needs_scratch, 1, _RUN_TILES) * tile.rows, index_variable(0)
+    with forever():
+        row = done.get()
+        with when(row >= rows):
+            leave_loop()
+        is_whole = row < whole_rows
+        height = select(is_whole, minimum(whole_rows - row, run), minimum(rows - row, edge_height(tile, rows - row)))
+        done.set(row + height)
         waiting = sums.memory.at((select(sums.spans, row, 0), 0), 2)
-        whole_columns = select(equal(height, tile.rows), columns // tile.columns * tile.columns, 0)
-        fetches = following is not None and row_tile >= first_fetching
-        fetched = (row_tile - first_fetching) * (depth // tile.unroll * prefetches_per_iteration(tile) * line)
-
-        def operands(column: Index, size: Callable[[Index], Index]) -> TileOperands:
-            panel = column // width
-            here = right.at(0, panel)
-            ahead, step = here.pointer.cast(fetched_type), select(fetches, line, 0)
-            if following is not None:
-                ahead = select_pointer(fetches, following + panel * right.panel_stride + fetched, ahead)
-            return TileOperands(
-                size(depth),
-                left_tile(tile, left.pointer + row * left.stride, size(left.stride)),
-                Panels(here.pointer, size(here.panel_stride), here.depth_stride),
-                ahead,
-                dynamic(step),
-            )
-
-        with loop(0, whole_columns, tile.columns) as column:
-            given, memory = operands(column, lambda size: size), waiting.at((0, column), 2)
+        covered = select(is_whole, whole_columns, 0)
+        with when(covered > 0):
+            arguments = tile, height, dynamic(covered), factors.at(tile, row, 0), waiting, sums.resume
             if is_fused:
                 with when(in_registers):
-                    whole_tile(tile, given, memory, sums.resume, sink.at((row, column), 2))
+                    multiply_tiles(*arguments, sink.at((row, 0), 2))
             with when(negation(in_registers)):
-                whole_tile(tile, given, memory, sums.resume, stored_in(memory))
-        with loop(whole_columns, columns, tile.columns) as column:
-            memory = Strided(waiting.pointer + column, (dynamic(waiting.strides[0]), 1))
-            resume = typed(sums.resume, DType.bool)
-            edge_tile(tile, height, dynamic(columns - column), operands(column, dynamic), memory, resume)
-        finished = select(in_registers, whole_columns, 0)
-        with when((finished < columns) & sums.last):
-            rest = waiting.at((0, finished), 2)
-            finish_sums(height, dynamic(columns - finished), rest, sink.at((row, finished), 2))
+                multiply_tiles(*arguments, stored_in(waiting))
+        with when(covered < columns):
+            earlier = destination = Strided(waiting.pointer + covered, (dynamic(waiting.strides[0]), 1))
+            if plain is not None:
+                pointer = select_pointer(sums.last, plain.at((row, covered), 0).pointer, earlier.pointer)
+                destination = Strided(pointer, (dynamic(select(sums.last, plain.strides[0], earlier.strides[0])), 1))
+            rest, resume = factors.at(tile, row, covered).shareable(), typed(sums.resume, DType.bool)
+            edge_tiles(tile, Edge(height, dynamic(columns - covered), rest, earlier, resume, destination))
+        finished = select(in_registers, covered, 0)
+        with when((finished < columns) & is_finished_apart):
+            finish_sums(height, dynamic(columns - finished), waiting.at((0, finished), 2), sink.at((row, finished), 2))

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from regblock.dtypes import Blocking, DType
-from regblock.kernels.gemm import Blocks, Matrix, Packed, launch
+from regblock.kernels.gemm import launch
 from regblock.kernels.microkernel import finish_sums, prefetch_stream
 from regblock.kernels.operands import Sink, Strided
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import share, task_count
+from regblock.kernels.staging import Blocks, Matrix, Packed
+from regblock.kernels.tiling import Ahead
 from regblock.lang import (
     Index,
     Literal,
@@ -101,7 +103,7 @@ class Records:
         depth: Index,
         columns: Index,
         scratch: Pointer,
-    ) -> tuple[Panels, Index, Pointer | None]:
+    ) -> tuple[Panels, Index, Ahead | None]:
         (k, column), blocking, width = origin, self.blocking, tile.panel_width
         stored = self.panels(tile, shape[-2]).at(k // blocking.length * blocking.rows, column // width)
         blocks, panels = dynamic(ceiling_divide(depth, blocking.length)), dynamic(ceiling_divide(columns, width))

@@ -6,24 +6,20 @@ then takes groups of panels from the right operand, each swept by all the rows w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
-from regblock.kernels.block import Rows, Sums, stage_left, stages_left, sums_size, sweep
+from regblock.kernels.block import Sums, sums_size, sweep
 from regblock.kernels.grid import Side, choose_grid
-from regblock.kernels.operands import Sink, Strided, offset_of
-from regblock.kernels.pack import Panels, pack_right, widen_panels
-from regblock.kernels.partition import balanced, share, size_of, task_count, unravel
+from regblock.kernels.microkernel import CACHE_LINE
+from regblock.kernels.operands import Sink, Strided
+from regblock.kernels.partition import share, size_of, task_count, unravel
+from regblock.kernels.staging import Blocks, Left, Matrix, Right, Unpacked
 from regblock.kernels.surplus import LessSurplus, add_surplus
+from regblock.kernels.tiling import Rows
 from regblock.kernels.vector_products import has_unit_stride, vector_product
 from regblock.lang import (
-    Condition,
     Index,
     Pointer,
     Tile,
     Value,
-    Variable,
     ceiling_divide,
     dynamic,
     equal,
@@ -33,7 +29,6 @@ from regblock.lang import (
     leave_kernel,
     leave_loop,
     loop,
-    machine,
     maximum,
     minimum,
     negation,
@@ -47,174 +42,6 @@ from regblock.lang import (
 
 _MULTIPLY_ADDS_PER_OPERATION = 8  # against one elementwise operation on one element, in time
 _FETCHING_COST, _PACKING_COST = 2, 10  # of an element of an operand, in multiply-adds
-_STREAMED_ROWS = 16  # of a right operand that is read in place: what hardware prefetchers can follow
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The most rows and columns that a task takes, the most of K per pass, and the columns swept at a time."""
-
-    rows: Index
-    columns: Index
-    depth: Index
-    group: Index
-
-
-class Left(Protocol):
-    """A left operand: anything that can produce blocks of rows."""
-
-    def is_staged(self, tile: Tile) -> bool: ...
-
-    def stage(self, tile: Tile, origin: Sequence[Index], rows: Index, depth: Index, scratch: Pointer) -> Rows:
-        """The block whose corner is `origin`, which is (*batch, row, k)."""
-
-
-class Right(Protocol):
-    """A right operand: anything that can produce groups of panels."""
-
-    def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks: ...
-
-    def scratch_size(self, blocks: Blocks) -> Index:
-        """In items, as whole tiles read them."""
-
-    def stage(
-        self,
-        tile: Tile,
-        shape: Sequence[Index],
-        origin: Sequence[Index],
-        depth: Index,
-        columns: Index,
-        scratch: Pointer,
-    ) -> tuple[Panels, Index, Pointer | None]:
-        """The panels at `origin`, which is (*batch, k, column); how many of `columns` they cover; what to prefetch."""
-
-
-def _level2_elements(tile: Tile) -> int:
-    """Half of the cache, for the block that stays; the other operand and the results pass through the rest."""
-    return machine().caches.level2 // 2 // tile.instruction.left_item.size
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """An operand in its own layout, with strides for (*batch, row, column)."""
-
-    source: Strided
-
-    def is_staged(self, tile: Tile) -> bool:
-        return stages_left(tile, self.source)
-
-    def stage(self, tile: Tile, origin: Sequence[Index], rows: Index, depth: Index, scratch: Pointer) -> Rows:
-        return stage_left(tile, rows, depth, self.source.at(origin, 2), scratch)
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A right operand that `pack_matrices` prepared. Its strides are those of the batch axes.
-
-    Panels that are `narrow` are stored in fewer bits than they are multiplied in. One row widens them as it loads
-    them; for more, each group is widened once, into scratch.
-    """
-
-    source: Strided
-    narrow: bool = False
-
-    def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks:
-        """A panel stays near level 1 while the left block, in level 2, passes over it."""
-        *_, rows, depth, columns = shape
-        if tile.rows == 1:
-            return Blocks(1, maximum(columns, 1), maximum(depth, 1), _round_down(1024, tile.columns))
-        fitting = machine().caches.level1 // tile.instruction.right_item.size // tile.panel_width
-        least = 256 // (2 if tile.instruction.product.crossed else 1)
-        depth_block = balanced(depth, maximum(fitting, least), tile.unroll)
-        row_block = _round_down(_level2_elements(tile) // maximum(depth_block, least), tile.rows)
-        column_block = select(
-            depth_block < depth, _level2_elements(tile) // maximum(minimum(rows, row_block), 1), columns
-        )
-        group = _round_down(fitting * tile.panel_width // depth_block, tile.columns)
-        return Blocks(row_block, maximum(column_block, group), depth_block, group)
-
-    def scratch_size(self, blocks: Blocks) -> Index:
-        is_one_row = isinstance(blocks.rows, int) and blocks.rows == 1
-        return blocks.depth * blocks.group if self.narrow and not is_one_row else 0
-
-    def stage(
-        self,
-        tile: Tile,
-        shape: Sequence[Index],
-        origin: Sequence[Index],
-        depth: Index,
-        columns: Index,
-        scratch: Pointer,
-    ) -> tuple[Panels, Index, Pointer | None]:
-        *batch, k, column = origin
-        width = tile.panel_width
-        matrix = Panels(self.source.pointer + offset_of(batch, self.source.strides), shape[-2] * width, width)
-        panels = matrix.at(k, column // width)
-        is_last = column + columns >= shape[-1]
-        following = panels.pointer + select(is_last, 0, columns * shape[-2])
-        if self.narrow and tile.rows > 1:
-            stored = Panels(panels.pointer, dynamic(panels.panel_stride), width)
-            with tally.converting(depth * columns * scratch.dtype.size):
-                widen_panels(tile, dynamic(depth), dynamic(ceiling_divide(columns, width)), stored, scratch)
-            panels = Panels(scratch, depth * width, width)
-        return panels, columns, following
-
-
-@dataclass(frozen=True)
-class Unpacked:
-    """A right operand that is packed a group at a time, or read in place if too few rows would repay that."""
-
-    source: Strided
-
-    def _in_place(self, tile: Tile, shape: Sequence[Index]) -> Condition:
-        *_, rows, depth, columns = shape
-        item = tile.instruction.right_item
-        if self.source.pointer.dtype is not item:
-            return False
-        cheap = (rows <= 3 * tile.rows) | (depth * columns * item.size <= machine().caches.level1)
-        return equal(self.source.strides[-1], 1) & cheap
-
-    def blocks(self, tile: Tile, shape: Sequence[Index]) -> Blocks:
-        """A group stays in level 2 while rows, a tile at a time in level 1, pass over it."""
-        *_, depth, columns = shape
-        room = _level2_elements(tile)
-        streams = self._in_place(tile, shape) & (depth * columns > room // 4)
-        depth_block = balanced(depth, select(streams, _STREAMED_ROWS, 256), tile.unroll)
-        group = _round_down(minimum(room // depth_block, select(streams, 2048, 512)), tile.columns)
-        return Blocks(_round_down(4 * room // group, tile.rows), group, depth_block, group)
-
-    def scratch_size(self, blocks: Blocks) -> Index:
-        return blocks.depth * blocks.group
-
-    def stage(
-        self,
-        tile: Tile,
-        shape: Sequence[Index],
-        origin: Sequence[Index],
-        depth: Index,
-        columns: Index,
-        scratch: Pointer,
-    ) -> tuple[Panels, Index, Pointer | None]:
-        source, width = self.source.at(origin, 2), tile.panel_width
-        pointer = Variable(scratch)
-        panel_stride, depth_stride, covered = (
-            index_variable(depth * width),
-            index_variable(width),
-            index_variable(columns),
-        )
-        with when(self._in_place(tile, shape) & (columns >= width)):  # a partial panel is packed, for its zeros
-            pointer.set(source.pointer.cast(scratch.dtype))
-            panel_stride.set(width)
-            depth_stride.set(source.strides[0])
-            covered.set(columns // width * width)
-        with otherwise():
-            pack_right(tile, depth, columns, source, scratch)
-        return Panels(pointer.get(), panel_stride.get(), depth_stride.get()), covered.get(), None
-
-
-def _round_down(size: Index, unit: Index) -> Index:
-    """To a multiple of `unit`, but not to zero."""
-    return maximum(size // unit, 1) * unit
 
 
 @kernel
@@ -279,7 +106,7 @@ def _scratch_sizes(tile: Tile, depth: Index, blocks: Blocks, left: Left, right: 
         sums * instruction.dtype.size,
         blocks.rows * instruction.dtype.size if instruction.product.crossed else 0,
     )
-    return [round_up(size, 64) for size in sizes]
+    return [round_up(size, CACHE_LINE) for size in sizes]
 
 
 def _multiply_block(
@@ -320,11 +147,11 @@ def _multiply_block(
         with forever():
             start = done.get()
             origin, most = (*batch, k, column + start), minimum(columns - start, blocks.group)
-            panels, count, following = right.stage(tile, shape, origin, depth, most, right_scratch)
+            panels, count, ahead = right.stage(tile, shape, origin, depth, most, right_scratch)
             stride = round_up(count, tile.panel_width)
             memory = Strided(sums_scratch + select(several, start * blocks.rows, 0), (dynamic(stride), 1))
             sums = Sums(memory, several, several & (k > 0), negation(several) | (k + blocks.depth >= all_depth))
-            sweep(tile, (rows, depth, count), staged, panels, sums, sink.at((0, start), 2), following)
+            sweep(tile, (rows, depth, count), staged, panels, sums, sink.at((0, start), 2), ahead)
             done.set(start + count)
             with when(start + count >= columns):
                 leave_loop()

@@ -1,10 +1,10 @@
 """The innermost level of a matrix product: tiles of accumulators, held in registers across K."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from regblock.dtypes import DType
-from regblock.kernels.operands import Sink, Strided, stored_in
+from regblock.kernels.operands import Sink, Strided
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import in_long_strips
 from regblock.lang import (
@@ -14,21 +14,19 @@ from regblock.lang import (
     Tile,
     Value,
     Variable,
-    ceiling_divide,
     keep_order,
     kernel,
     lane_count,
-    leave_kernel,
     loop,
     machine,
     prefetch,
     scaled,
-    shared_kernel,
     when,
     whole,
 )
 from regblock.lang.budget import EpilogueCost, epilogue_cost
 
+CACHE_LINE = 64
 _STREAM_DISTANCE = 1024  # bytes
 
 
@@ -39,7 +37,7 @@ def prefetches_per_iteration(tile: Tile) -> int:
 def prefetch_stream(pointer: Pointer, count: Index) -> None:
     """For a loop that reads `count` elements an iteration. Unpacking them leaves too few loads in flight otherwise."""
     if isinstance(count, int) and machine().tile(DType.float32).prefetch:
-        for offset in range(0, count * pointer.dtype.size, 64):
+        for offset in range(0, count * pointer.dtype.size, CACHE_LINE):
             prefetch(pointer.cast(DType.uint8) + (_STREAM_DISTANCE + offset))
 
 
@@ -107,49 +105,15 @@ def tile_sums(tile: Tile, operands: TileOperands) -> Iterator[tuple[int, Value, 
                 yield block * instruction.rows + offset, whole(instruction.lanes) + scaled(vector, width), sums
 
 
-def _multiply_tile(tile: Tile, operands: TileOperands, earlier: Strided, resume: Condition, sink: Sink) -> None:
-    """The sink is traced in while the sums are in registers. To `resume` is to add those of `earlier` K blocks."""
+def resumed_sums(
+    tile: Tile, operands: TileOperands, earlier: Strided, resume: Condition
+) -> list[tuple[int, Value, Value]]:
+    """As `tile_sums`. To `resume` is to add those of `earlier` K blocks."""
     results = [(row, columns, Variable(value)) for row, columns, value in tile_sums(tile, operands)]
     with when(resume):
         for row, columns, total in results:
             total.set(total.get() + earlier[row, columns])
-    for row, columns, total in results:
-        sink.write((row, columns), total.get())
-
-
-# Whole tiles are specialised on their product's strides, which then become part of each load's address.
-whole_tile = kernel(_multiply_tile)
-_shared_tile = shared_kernel(_multiply_tile)
-
-
-@shared_kernel
-def edge_tile(
-    tile: Tile, rows: Index, columns: Index, operands: TileOperands, sums: Strided, resume: Condition
-) -> None:
-    """Store the sums of a tile that has fewer `rows` or `columns` than a whole one, or add them to those stored.
-
-    Columns may be written up to the end of the last panel, and rows up to a multiple of what one load covers.
-    """
-    unit = tile.instruction.left_rows
-
-    def multiply(part: Tile, operands: TileOperands, sums: Strided) -> None:
-        _shared_tile(part, operands, sums, resume, stored_in(sums))
-
-    if tile.panels > 1:
-        with when(columns <= tile.columns - tile.panel_width):
-            with loop(0, ceiling_divide(columns, tile.panel_width)) as panel:
-                one = replace(operands, right=operands.right.at(0, panel))
-                multiply(replace(tile, panels=1), one, sums.at((0, panel * tile.panel_width), 2))
-            leave_kernel()
-    elif tile.vectors % 2 == 0 and operands.right.pointer.dtype is tile.instruction.dtype:
-        with when((columns <= tile.panel_width // 2) & (rows > tile.rows - unit)):
-            multiply(replace(tile, vectors=tile.vectors // 2), operands, sums)
-            leave_kernel()
-    for height in range(tile.rows, unit, -unit):
-        with when(rows > height - unit):
-            multiply(replace(tile, rows=height), operands, sums)
-            leave_kernel()
-    multiply(replace(tile, rows=unit), operands, sums)
+    return [(row, columns, total.get()) for row, columns, total in results]
 
 
 def cost_of(tile: Tile, sink: Sink) -> EpilogueCost:

@@ -156,3 +156,10 @@ class Epilogue:
 def stored_in(destination: Strided) -> Epilogue:
     """The epilogue that changes nothing."""
     return Epilogue(Formula(Program((Instruction("given", destination.pointer.dtype),)), ()), destination)
+
+
+def plain_destination(sink: Sink) -> Strided | None:
+    """Where a sink stores its values, if it leaves them as they are, in contiguous rows."""
+    if isinstance(sink, Epilogue) and sink.is_light and sink.formula == stored_in(sink.destination).formula:
+        return sink.destination
+    return None

@@ -10,11 +10,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from regblock.kernels.block import Rows, Sums, stage_left, sweep
+from regblock.kernels.block import Sums, stage_left, sweep
 from regblock.kernels.cells import Row, advance_row, reset_row
 from regblock.kernels.operands import Strided, stored_in
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import share, size_of, unravel
+from regblock.kernels.tiling import Ahead, Rows
 from regblock.lang import (
     Condition,
     Index,
@@ -211,4 +212,12 @@ def _multiply(tile: Tile, rows: Index, left: Rows, weights: Panels, span: _Span,
             is_inside = (ahead >= start) & (ahead + group <= end)  # prefetching an unmapped page is slow
             following = weights.at(0, select(is_inside, ahead, column) // width).pointer
             shape = (rows, hidden, minimum(end - column, group))
-            sweep(tile, shape, left, panels, Sums(place, True), stored_in(place), following if tile.rows > 1 else None)
+            sweep(
+                tile,
+                shape,
+                left,
+                panels,
+                Sums(place, True),
+                stored_in(place),
+                Ahead.packed(tile, following, panels.panel_stride) if tile.rows > 1 else None,
+            )

@@ -8,12 +8,13 @@ The panels are the dense product's own, and a sample of each request's data deci
 from dataclasses import replace
 
 from regblock.dtypes import DType
-from regblock.kernels.gemm import Left, Packed, gemm
+from regblock.kernels.gemm import gemm
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import even_part, share, size_of, task_count, unravel
 from regblock.kernels.sparse_slices import SLICE, mark, own_slice, shared_slice
+from regblock.kernels.staging import Left, Packed
 from regblock.lang import (
     Index,
     Pointer,

@@ -1,7 +1,7 @@
 """The innermost level of kernels/sparse.py: one slice of K, for a block of rows and a group of panels."""
 
 from regblock.dtypes import DType
-from regblock.kernels.block import CACHE_LINE
+from regblock.kernels.microkernel import CACHE_LINE
 from regblock.kernels.operands import Sink, Strided
 from regblock.kernels.pack import Panels
 from regblock.lang import (

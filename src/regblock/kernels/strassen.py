@@ -9,12 +9,13 @@ from dataclasses import replace
 from itertools import accumulate
 
 from regblock.dtypes import DType
-from regblock.kernels.gemm import Blocks, Left, Packed, gemm
+from regblock.kernels.gemm import gemm
 from regblock.kernels.grid import Side, choose_grid
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Sink, Strided
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import balanced, share
+from regblock.kernels.staging import Blocks, Left, Packed
 from regblock.kernels.strassen_steps import PARTS, Workspace, multiply_group, stage_left_operands, workspace_sizes
 from regblock.lang import (
     Index,

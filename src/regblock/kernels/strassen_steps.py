@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from regblock.dtypes import DType
-from regblock.kernels.block import CACHE_LINE, left_tile, tile_height
-from regblock.kernels.microkernel import TileOperands, edge_tile, prefetches_per_iteration
+from regblock.kernels.block import edge_height, whole_rows_of
+from regblock.kernels.microkernel import CACHE_LINE, tile_sums
 from regblock.kernels.operands import Strided
 from regblock.kernels.pack import Panels, pack_left
+from regblock.kernels.tiling import Edge, Factors, Rows, edge_tiles
 from regblock.lang import (
     Condition,
     Index,
@@ -27,10 +28,7 @@ from regblock.lang import (
     Variable,
     ceiling_divide,
     dynamic,
-    forever,
-    index_variable,
     lane_count,
-    leave_loop,
     loop,
     machine,
     maximum,
@@ -227,25 +225,29 @@ def _seven_products(tile: Tile, work: Workspace, left: Pointer, ahead: Pointer, 
     width, depth, height = tile.panel_width, work.depth, work.height
     line, upcoming = CACHE_LINE // ahead.dtype.size, Variable(ahead)
     lines = ceiling_divide(count, line * _COUNT * ceiling_divide(height, tile.rows)) * tile.prefetch
+    whole_rows = whole_rows_of(tile, height)
+
+    def prefetch_lines() -> None:
+        with loop(0, lines):
+            prefetch(upcoming.get())
+            upcoming.set(upcoming.get() + line)
+
     with loop(0, _COUNT) as inner:
-        right = Panels(work.right + inner * _spacing(depth * width), 0, width)
-        done = index_variable(0)
-        with forever():
-            row = done.get()
-            rows, start = (
-                tile_height(tile, height - row),
-                left + inner * _row_spacing(tile, height, depth) + row * depth,
+        rows = Rows(left + inner * _row_spacing(tile, height, depth), depth)
+        factors = Factors(depth, rows, Panels(work.right + inner * _spacing(depth * width), 0, width))
+        sums = Strided(work.products + inner * _row_spacing(tile, height, width), (width, 1))
+        with loop(0, whole_rows, tile.rows) as row:
+            prefetch_lines()
+            for offset, columns, value in tile_sums(
+                tile, factors.at(tile, row, 0).of_first_tile(tile, tile.rows, True)
+            ):
+                sums[row + offset, columns] = value
+        with loop(whole_rows, height, step := edge_height(tile, height - whole_rows)) as row:
+            prefetch_lines()
+            here, rest = Strided(sums.pointer + row * width, (dynamic(width), 1)), factors.at(tile, row, 0).shareable()
+            edge_tiles(
+                tile, Edge(minimum(height - row, step), dynamic(width), rest, here, Literal(0, DType.bool), here)
             )
-            with loop(0, lines):
-                prefetch(upcoming.get())
-                upcoming.set(upcoming.get() + line)
-            step = tile.rows * tile.unroll // prefetches_per_iteration(tile)
-            operands = TileOperands(depth, left_tile(tile, start, depth), right, start + rows * depth, step)
-            sums = Strided(work.products + inner * _row_spacing(tile, height, width) + row * width, (width, 1))
-            edge_tile(tile, rows, width, operands, sums, False)
-            done.set(row + rows)
-            with when(row + rows >= height):
-                leave_loop()
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from regblock.kernels.block import Rows
 from regblock.kernels.operands import Sink
+from regblock.kernels.tiling import Rows
 from regblock.lang import Index, Pointer, Tile, Value, loop, select, shared_kernel
 
 

@@ -12,7 +12,9 @@ from regblock.lang import (
     Value,
     ceiling_divide,
     equal,
+    first,
     kernel,
+    lane_count,
     loop,
     machine,
     maximum,
@@ -24,6 +26,7 @@ from regblock.lang import (
     strips,
     tally,
     when,
+    whole,
 )
 
 ROWS_AT_ONCE = 4  # independent sums, to hide the latency of each
@@ -50,25 +53,38 @@ def dot_rows(count: Index, depth: Index, vector: Strided, matrix: Strided, sums:
 
 @kernel
 def combine_rows(count: Index, columns: Index, vector: Strided, matrix: Strided, sums: Pointer) -> None:
-    """`sums = vector @ matrix`, for `count` rows."""
+    """`sums = vector @ matrix`, for `count` rows.
+
+    Partial vectors are slow to load, so the last overlaps the one before it, and its sums stay in registers.
+    """
     lanes = machine().lanes(sums.dtype)
+    width, last = lane_count(lanes), Running("add", sums.dtype, lanes).partial
+
+    def added(total: Value, factors: Sequence[tuple[Index, Value]], i: Value) -> Value:
+        for row, factor in factors:
+            total = multiply_add(factor, matrix[row, i], total)
+        return total
 
     def include(rows: Sequence[Index]) -> None:
-        factors = [vector[row,] for row in rows]
-        with strips(columns, lanes) as i:
-            total = sums[i]
-            for factor, row in zip(factors, rows, strict=True):
-                total = multiply_add(factor, matrix[row, i], total)
-            sums[i] = total
+        factors = [(row, vector[row,]) for row in rows]
+        with loop(0, columns - width, width) as start:
+            sums[whole(lanes) + start] = added(sums[whole(lanes) + start], factors, whole(lanes) + start)
+        last.set(added(last.get(), factors, whole(lanes) + (columns - width)))
 
     tally.multiply_adds(count, columns)
-    with strips(columns, lanes) as i:
-        sums[i] = 0
-    grouped = count // _STREAMS * _STREAMS
-    with loop(0, grouped, _STREAMS) as start:
-        include([start + offset for offset in range(_STREAMS)])
-    with loop(grouped, count) as row:
-        include([row])
+    with when(columns < width):
+        with loop(0, count) as row:
+            last.set(added(last.get(), [(row, vector[row,])], first(columns, lanes)))
+        sums[first(columns, lanes)] = last.get()
+    with otherwise():
+        with loop(0, columns - width, width) as start:
+            sums[whole(lanes) + start] = last.get()
+        grouped = count // _STREAMS * _STREAMS
+        with loop(0, grouped, _STREAMS) as start:
+            include([start + offset for offset in range(_STREAMS)])
+        with loop(grouped, count) as row:
+            include([row])
+        sums[whole(lanes) + (columns - width)] = last.get()
 
 
 def has_unit_stride(matrix: Strided) -> Condition:

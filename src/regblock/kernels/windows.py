@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from regblock.kernels.block import Rows, stage_left
+from regblock.kernels.block import stage_left
 from regblock.kernels.operands import Formula, Strided
 from regblock.kernels.partition import positions, size_of, unravel
+from regblock.kernels.tiling import Rows
 from regblock.lang import (
     Condition,
     Index,

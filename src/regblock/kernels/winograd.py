@@ -12,10 +12,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from regblock.kernels.block import CACHE_LINE, Rows, Sums, stage_left, sums_size, sweep
+from regblock.kernels.block import Sums, stage_left, sums_size, sweep
+from regblock.kernels.microkernel import CACHE_LINE
 from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import positions, share, size_of, task_count, unravel
+from regblock.kernels.tiling import Ahead, Rows
 from regblock.kernels.windows import Axis
 from regblock.kernels.winograd_transforms import CHANNEL_BLOCK, staging, transform_input, transform_output
 from regblock.lang import (
@@ -245,7 +247,15 @@ def _multiply(
     rows, columns, stride = shape
     panels = Panels(weights, depth * tile.panel_width, tile.panel_width)
     waiting = Sums(Strided(edges, (stride, 1)))
-    sweep(tile, (rows, depth, columns), left, panels, waiting, stored_in(Strided(sums, (stride, 1))), following)
+    sweep(
+        tile,
+        (rows, depth, columns),
+        left,
+        panels,
+        waiting,
+        stored_in(Strided(sums, (stride, 1))),
+        Ahead.packed(tile, following, panels.panel_stride),
+    )
 
 
 def _finish_tile(problem: Problem, outputs: Sequence[Index], channels: Index, waiting: Pointer, sink: Sink) -> None:

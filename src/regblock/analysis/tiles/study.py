@@ -12,7 +12,7 @@ from regblock.analysis.targets import architecture_of
 from regblock.analysis.tiles.choice import Choice
 from regblock.analysis.tiles.source import TileSource
 from regblock.errors import ToolchainError
-from regblock.kernels.gemm import Packed
+from regblock.kernels.staging import Packed
 from regblock.lang.functions import trace_entry
 from regblock.targets.fixed import FixedLanes
 from regblock.toolchain import clang

@@ -43,13 +43,9 @@ def _attention(lowering: Lowering, tensor: Tensor, operation: Attention) -> Lazy
     order = list(range(tensor.rank))
     if tensor.rank > 3:
         order.insert(1, order.pop(-2))
-    shape = tuple(tensor.shape[axis] for axis in order)
-    logical = View.of_axes(shape, tuple(map(order.index, range(tensor.rank))), tensor.shape)
-
-    def call(output: Output) -> tuple[Any, ...]:
-        return attention, settings, sizes, inputs, output.viewed(logical)
-
-    return lowering.defer(tensor, shape, call).viewed(logical)
+    return lowering.defer(
+        tensor, tensor.shape, lambda output: (attention, settings, sizes, inputs, output), tuple(order)
+    )
 
 
 @lowers(RaggedAttention)

@@ -5,7 +5,7 @@ from typing import Any
 from regblock.graph.core import Tensor
 from regblock.graph.windows import Convolution, Pool, Unfold, Window, WinogradConvolution
 from regblock.kernels.depthwise import depthwise
-from regblock.kernels.gemm import Matrix
+from regblock.kernels.staging import Matrix
 from regblock.kernels.windows import Axis, Patches
 from regblock.kernels.winograd import Problem, winograd
 from regblock.lower.fusion import Lazy, Output

@@ -9,7 +9,8 @@ from regblock.graph.core import Tensor
 from regblock.graph.quantised import GroupedContract
 from regblock.graph.windows import Unfold
 from regblock.kernels.blocked import Records, blocked_gemm
-from regblock.kernels.gemm import Matrix, gemm
+from regblock.kernels.gemm import gemm
+from regblock.kernels.staging import Matrix
 from regblock.lower.binding import Retyped
 from regblock.lower.fusion import Lazy, Output
 from regblock.lower.lowering import Lowering, lowers

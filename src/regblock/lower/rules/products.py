@@ -8,9 +8,10 @@ from regblock.graph.arithmetic import Contract
 from regblock.graph.core import Tensor
 from regblock.graph.layout import Convert, Interpret, PanelLayout, layout_of
 from regblock.graph.windows import Unfold
-from regblock.kernels.gemm import Packed, Unpacked, gemm
+from regblock.kernels.gemm import gemm
 from regblock.kernels.pack import interleave_panels, pack_matrices
 from regblock.kernels.sparse import sparse_gemm
+from regblock.kernels.staging import Packed, Unpacked
 from regblock.kernels.strassen import strassen_gemm
 from regblock.lang import Tile
 from regblock.lower.binding import Retyped

@@ -175,7 +175,8 @@ REGBLOCK_EXPORT Object *regblock_python_bind(RegblockEntry *entry, const Regbloc
   Binding *binding = malloc(sizeof *binding);
   RegblockProgram *program = regblock_program_open(entry, signature, weights);
   Object *capsule = binding && program ? PyCapsule_New(binding, 0, release_binding) : PyErr_NoMemory();
-  if (!capsule) return free(binding), free(program), (Object *)0;
+  if (!capsule && program) regblock_program_close(program);
+  if (!capsule) return free(binding), (Object *)0;
   Py_IncRef(owner);
   *binding = (Binding){program, signature, threads, owner, names, dtypes, counters};
   Object *pair = Py_BuildValue("NN", PyCFunction_NewEx(methods, capsule, 0), PyCFunction_NewEx(methods + 1, capsule, 0));
