@@ -25,8 +25,9 @@ def map_leaves(tree: Any, kind: type[Leaf] | tuple[type[Leaf], ...], change: Cal
         return change(tree)
     if type(tree) is tuple:
         return tuple([map_leaves(item, kind, change) for item in tree])
-    if (names := _field_names(type(tree))) is not None:
-        return type(tree)(*[map_leaves(getattr(tree, name), kind, change) for name in names])
+    node: type = type(tree)
+    if (names := _field_names(node)) is not None:
+        return node(*[map_leaves(getattr(tree, name), kind, change) for name in names])
     return tree
 
 
@@ -39,6 +40,6 @@ def leaves(tree: Any, kind: type[Leaf] | tuple[type[Leaf], ...]) -> list[Leaf]:
             found.append(node)
         elif type(node) is tuple:
             pending += node[::-1]
-        elif names := _field_names(type(node)):
+        elif names := _field_names(node.__class__):
             pending += [getattr(node, name) for name in names[::-1]]
     return found
