@@ -171,7 +171,7 @@ def multiply_group(
     Meanwhile the `following` panels are fetched, evenly, since they probably come from memory.
     """
     width, depth, height = tile.panel_width, work.depth, work.height
-    tally.multiply_adds(PARTS**3, height, depth, width)
+    tally.multiply_adds(_COUNT**2, height, depth, width)
     written: set[tuple[int, int]] = set()
     for outer, (right, result) in enumerate(zip(_RIGHT, _RESULT, strict=True)):
         sources = tuple((sign, panels.at(2 * k * depth, 2 * panel).pointer) for sign, k, panel in right)
