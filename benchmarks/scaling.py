@@ -3,8 +3,9 @@
     python -m benchmarks.scaling FOLDER [--threads N] [--only NAME]
 
 It takes minilm and smollm2-135m, where FOLDER has them, and attention alone. Each size gets a new process. Work is the
-multiply-adds of the weights and of unmasked attention. Memory is the most that a request adds to the process, outputs
-included and mapped weights not. For attention alone the output is left out too, so what remains is scratch memory.
+multiply-adds of the weights and of unmasked attention. Data is the inputs and outputs, and a decoding step must copy
+its whole cache from one to the other. Memory is the most that a request adds to the process, outputs included and
+mapped weights not. For attention alone the output is left out too, so what remains is scratch memory.
 """
 
 import functools
@@ -57,15 +58,17 @@ def memory():
 
 
 def measure(model, threads, size):
-    """Seconds and bytes, in a process that has done nothing else."""
+    """The bytes of inputs and outputs, the seconds, and the bytes of memory, in a new process."""
     session = regblock.InferenceSession(model, regblock.SessionOptions(threads))
-    call = functools.partial(session.run, None, {each.name: input_for(each, *size) for each in session.get_inputs()})
+    feed = {each.name: input_for(each, *size) for each in session.get_inputs()}
+    call = functools.partial(session.run, None, feed)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, outputs, after = memory(), call(), memory()
     added = after["VmHWM"] - after["RssFile"] - after["RssShmem"] - before["RssAnon"]
     added -= outputs[0].nbytes if isinstance(model, bytes) else 0
+    data = sum(array.nbytes for array in (*feed.values(), *outputs))
     del outputs
-    return statistics.median(repeated(call, 0.5)), added
+    return data, statistics.median(repeated(call, 0.5)), added
 
 
 def main():
@@ -74,16 +77,18 @@ def main():
     arguments = parser.parse_args()
     models = {file.parent.name: file for file in arguments.folder.glob("*/model.onnx")}
     models["attention"] = onnx.parser.parse_model(ATTENTION).SerializeToString()
-    print_heading("model", "batch", "new tokens", "cached", "ms", "MB", "work grows", "time grows", "memory grows")
+    grown = [f"{what} grows" for what in ("work", "data", "time", "memory")]
+    print_heading("model", "batch", "new tokens", "cached", "ms", "MB", *grown)
     for name, *sizes in (each for each in SIZES if each[0] in models and arguments.only in each[0]):
         regblock.InferenceSession(models[name])  # so that no measured process has compiled
         (per_token, per_pair), rows = WORK[name], []
-        for batch, new, past in sizes:
+        for size in sizes:
             with fresh_process() as process:
-                seconds, added = process.submit(measure, models[name], arguments.threads, (batch, new, past)).result()
-            rows.append(np.array([batch * new * (per_token + per_pair * (new + past)), seconds, added]))
+                data, seconds, added = process.submit(measure, models[name], arguments.threads, size).result()
+            batch, new, past = size
+            rows.append(np.array([batch * new * (per_token + per_pair * (new + past)), data, seconds, added]))
             growth = [f"{each:.1f}x" if len(rows) > 1 else "" for each in rows[-1] / rows[0]]
-            print_row(name, *map(str, (batch, new, past)), f"{seconds * 1e3:.4g}", f"{added / 1e6:.1f}", *growth)
+            print_row(name, *map(str, size), f"{seconds * 1e3:.0f}", f"{added / 1e6:.1f}", *growth)
 
 
 if __name__ == "__main__":
