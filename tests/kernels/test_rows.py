@@ -3,9 +3,9 @@
 import numpy as np
 
 from regblock.graph import build
-from regblock.graph.composites import Normalize, Softmax
+from regblock.graph.composites import LogSoftmax, Normalize, Softmax
 from regblock.graph.core import make
-from tests.support.devices import on_every_vector_length
+from tests.support.devices import on_every_vector_length, on_main_targets
 from tests.support.graphs import assert_close, compiled, noise, spec
 
 # One either side of every multiple that a lane count has, and a length that RVV splits into two halves.
@@ -56,6 +56,20 @@ def test_reductions_along_either_axis(device):
         whole = (noise(*shape) * 100).astype(np.int32) | 1
         for (name, axis), integer in zip(cases, run(noise(*shape), whole)[len(cases) :], strict=True):
             assert np.array_equal(integer, getattr(np, name).reduce(whole, axis, np.int32, keepdims=True))
+
+
+@on_main_targets
+def test_log_softmax(device):
+    run = compiled(device, lambda x: make(LogSoftmax(), x), spec(("m", "n")))
+    for length in (1, 13, 65, 4200):
+        x = noise(3, length) * 3
+        x[1, length // 2] = 30  # its result is tiny, and must not be rounded to 0
+        x[2] = 1234.567
+        exact = x.astype(float) - x.max(-1, keepdims=True)
+        expected = exact - np.log1p(np.exp(np.sort(exact)[:, :-1]).sum(-1, keepdims=True))
+        np.testing.assert_allclose(run(x)[0], expected, rtol=4e-6)
+    x = np.array([[-np.inf, 0, 0], [np.nan, 1, 2], [-np.inf] * 3], np.float32)
+    assert_close(run(x)[0], [[-np.inf, -np.log(2), -np.log(2)], [np.nan] * 3, [np.nan] * 3])
 
 
 def test_long_sums_lose_little(device):

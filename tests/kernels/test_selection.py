@@ -8,7 +8,7 @@ from regblock.graph import build, chance
 from regblock.graph.selection import accumulate, scatter
 from tests.support.devices import on_every_target
 from tests.support.graphs import assert_close, compiled, noise, spec
-from tests.support.models import model, reference
+from tests.support.models import assert_matches_reference, model, reference
 
 
 @on_every_target
@@ -64,6 +64,19 @@ def test_suppression_transforms_and_determinants(device):
         assert_close(spectrum.reshape(rows, -1), np.fft.fft(signal.astype(float) @ [1, 1j]).view(float), 1e-6)
         np.testing.assert_allclose(determinants, np.linalg.det(matrices.astype(float)), rtol=1e-4, atol=1e-7)
         assert random.tolist() == [(splitmix(splitmix(0, draw), i) >> 40) / 2**24 for i in range(37)]
+
+
+def test_suppression_goes_on_past_the_boxes_that_it_sorted_first():
+    content = model(
+        "(float[2, n, 4] boxes, float[2, 3, n] scores) => (int64[m, 3] y)"
+        "{ y = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap) }",
+        most=[12],
+        overlap=np.float32([0.1]),
+    )
+    boxes, scores = np.abs(noise(2, 700, 4)), noise(2, 3, 700)
+    boxes[0, :, :2] *= 100  # these are apart, and the others so crowded that few survive
+    boxes[1, 5:, 2:] += 5
+    assert_matches_reference(content, {"boxes": boxes, "scores": scores})
 
 
 def splitmix(state, index):

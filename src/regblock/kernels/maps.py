@@ -9,6 +9,7 @@ from regblock.lang import (
     ceiling_divide,
     convert,
     kernel,
+    loop,
     machine,
     maximum,
     minimum,
@@ -17,6 +18,7 @@ from regblock.lang import (
 )
 
 _COLUMN_UNIT = 64  # keeps two threads off one cache line
+_SHORT_ROW = 4
 
 
 @kernel
@@ -24,9 +26,38 @@ def map_elements(shape: tuple[Index, ...], formula: Formula, destination: Stride
     """`destination[position] = formula(position)`. Long rows are split too, when there are few of them."""
     rows, size = size_of(shape[:-1]), size_of(shape)
     tasks = task_count(size * len(formula.program.instructions), size)
+    if _has_short_rows(shape, formula):
+        lines = (*shape[:-2], ceiling_divide(shape[-2], _COLUMN_UNIT))
+        tasks = minimum(tasks, size_of(lines))
+        return parallel(tasks, 0, _map_short_rows, tasks, lines, shape[-2:], formula, destination)
     row_parts = maximum(minimum(tasks, rows), 1)
     column_parts = ceiling_divide(tasks, row_parts)
     parallel(row_parts * column_parts, 0, _map_part, row_parts, column_parts, shape, formula, destination)
+
+
+def _has_short_rows(shape: tuple[Index, ...], formula: Formula) -> bool:
+    """Whether it only moves a few elements a row, which scalars do sooner than part of a vector of fixed length."""
+    steps, is_fixed = formula.program.instructions, machine().lanes(formula.program.widest).static_count is not None
+    moves = all(each.function in ("operand", "take", "literal") or not each.dtype.is_float for each in steps)
+    return is_fixed and moves and len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] <= _SHORT_ROW
+
+
+def _map_short_rows(
+    task: Value,
+    scratch: Pointer,
+    tasks: Index,
+    lines: tuple[Index, ...],
+    shape: tuple[Index, ...],
+    formula: Formula,
+    destination: Strided,
+) -> None:
+    rows, columns = shape
+    assert isinstance(columns, int)
+    with positions(lines, *share(task, tasks, size_of(lines))) as (*outer, part):
+        source, target = formula.at((*outer, 0, 0), 2), destination.at((*outer, 0, 0), 2)
+        with loop(part * _COLUMN_UNIT, minimum((part + 1) * _COLUMN_UNIT, rows)) as row:
+            for column in range(columns):
+                target[row, column] = source.evaluate((row, column))
 
 
 def _map_part(

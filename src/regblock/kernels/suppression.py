@@ -11,6 +11,9 @@ from regblock.lang import (
     Running,
     Value,
     Variable,
+    dynamic,
+    equal,
+    forever,
     index_variable,
     kernel,
     leave_loop,
@@ -26,6 +29,8 @@ from regblock.lang import (
 
 _FIELDS = 5  # of a box that was kept: its corners and its area
 _KEPT_BLOCK = 128
+_SAMPLES = 32
+_NO_KEY = 2**32 - 1  # of a box that is no candidate
 
 
 @kernel
@@ -52,23 +57,41 @@ def _suppress_some(
     pairs, most_overlap = Pairs.inside(scratch, DType.uint32, shape[2]), threshold.evaluate(())
     kept = Strided((scratch + Pairs.bytes_for(shape[2])).cast(DType.float32), (limit, 1))
     with positions(shape[:2], *share(task, tasks, size_of(shape[:2]))) as (batch, category):
-        candidates, count, source = index_variable(0), index_variable(0), keys.at((batch, category, 0), 1)
-        with loop(0, shape[2], BLOCK) as start:
-            pairs.admit(candidates, source, start, minimum(shape[2] - start, BLOCK), Literal(2**32 - 1, DType.uint32))
-        sort_pairs(pairs, candidates.get())
-        with loop(0, candidates.get()) as rank:
-            with when(count.get() >= limit):
+        count, visited, source = index_variable(0), index_variable(0), keys.at((batch, category, 0), 1)
+        bound = _likely_bound(pairs, source, shape[2], limit)
+        with forever():
+            candidates = index_variable(0)
+            with loop(0, shape[2], BLOCK) as start:
+                pairs.admit(candidates, source, start, minimum(shape[2] - start, BLOCK), bound.get())
+            sort_pairs(pairs, candidates.get())
+            with loop(visited.get(), candidates.get()) as rank:
+                with when(count.get() >= limit):
+                    leave_loop()
+                place = pairs.places[rank]
+                box = [corners[batch, place, field] for field in range(4)]
+                box.append((box[2] - box[0]) * (box[3] - box[1]))
+                with when(~_gives_way(box, kept, count.get(), most_overlap)):
+                    for field, value in enumerate(box):
+                        kept[field, count.get()] = value
+                    destination[batch, category, count.get()] = place
+                    count.set(count.get() + 1)
+            with when((count.get() >= limit) | equal(bound.get(), _NO_KEY)):
                 leave_loop()
-            place = pairs.places[rank]
-            box = [corners[batch, place, field] for field in range(4)]
-            box.append((box[2] - box[0]) * (box[3] - box[1]))
-            with when(~_gives_way(box, kept, count.get(), most_overlap)):
-                for field, value in enumerate(box):
-                    kept[field, count.get()] = value
-                destination[batch, category, count.get()] = place
-                count.set(count.get() + 1)
+            visited.set(candidates.get())
+            bound.set(_NO_KEY)
         with strips(limit - count.get(), machine().lanes(DType.int64)) as i:
             destination[batch, category, i + count.get()] = -1
+
+
+def _likely_bound(pairs: Pairs, keys: Formula, boxes: Index, limit: Index) -> Variable[Value]:
+    """A key, from a sample, below which there should be enough candidates. The rest are sorted only if there aren't."""
+    bound = Variable[Value](Literal(_NO_KEY, DType.uint32))
+    with when(boxes >= 16 * maximum(limit, _SAMPLES)):
+        with loop(0, _SAMPLES) as sample:
+            pairs.put(sample, keys.evaluate((sample * (boxes // _SAMPLES),)), sample)
+        sort_pairs(pairs, dynamic(_SAMPLES))
+        bound.set(pairs.keys[3 * _SAMPLES * limit // maximum(boxes, 1) + 2])
+    return bound
 
 
 def _gives_way(box: list[Value], kept: Strided, count: Value, most_overlap: Value) -> Value:

@@ -1,7 +1,9 @@
 """Lowering rules that claim softmax and norms for their tuned kernels."""
 
-from regblock.graph.composites import Normalize, Softmax
+from regblock.graph.composites import LogSoftmax, Normalize, Softmax
 from regblock.graph.core import Tensor
+from regblock.graph.movement import View
+from regblock.kernels.log_softmax import log_softmax
 from regblock.kernels.norm import normalize
 from regblock.kernels.softmax import softmax
 from regblock.lower.fusion import Lazy
@@ -12,6 +14,18 @@ from regblock.lower.lowering import Lowering, lowers
 def _softmax(lowering: Lowering, tensor: Tensor, operation: Softmax) -> Lazy:
     source = lowering.strided(tensor.inputs[0])
     return lowering.defer(tensor, tensor.shape, lambda output: (softmax, tensor.shape, source, output))
+
+
+def _has_whole_rows(tensor: Tensor) -> bool:
+    """Along any other axis, the definition's reductions keep their vectors on adjacent elements."""
+    view = tensor.inputs[0].operation
+    return not isinstance(view, View) or view.steps[-1][-1:] == (1,)
+
+
+@lowers(LogSoftmax, when=_has_whole_rows)
+def _log_softmax(lowering: Lowering, tensor: Tensor, operation: LogSoftmax) -> Lazy:
+    source = lowering.with_contiguous_rows(tensor.inputs[0])
+    return lowering.defer(tensor, tensor.shape, lambda output: (log_softmax, tensor.shape, source, output))
 
 
 @lowers(Normalize)
