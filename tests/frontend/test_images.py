@@ -6,7 +6,7 @@ import pytest
 import regblock
 from tests.support.graphs import noise
 from tests.support.images import Network
-from tests.support.models import assert_matches_reference, model
+from tests.support.models import assert_matches_reference, kernels_of_model, model
 
 
 def test_resizing_images_of_any_size(device):
@@ -19,6 +19,29 @@ def test_resizing_images_of_any_size(device):
     net("Resize", "x", "", np.float32([1, 1, 1.5, 3]), mode="cubic", exclude_outside=1)
     net("Resize", features, "", "", np.int64([3, 2]), axes=[2, 3], mode="linear", antialias=1)
     net.check(device, (1, 9, 4, 3), (2, 9, 21, 10), tolerance=2e-5)
+
+
+def test_norms_borders_and_shuffles_stay_channels_last(device):
+    net = Network("n", 3, "h", "w")
+    image = net.convolution("x", 36, 3, 3, 3)
+    rows = net("Reshape", image, np.int64([0, 6, -1]))
+    rows = net("InstanceNormalization", rows, np.ones(6, np.float32), np.zeros(6, np.float32))
+    image = net("Mul", net("Reshape", rows, net("Shape", image)), noise(36, 1, 1))
+    for mode in ("reflect", "edge", "wrap"):
+        image = net("Pad", image, np.int64([0, 0, 2, 0, 0, 0, 1, 2]), mode=mode)
+    image = net("InstanceNormalization", image, noise(36), noise(36, seed=1))
+    image = net.convolution(image, 36, 36, 1, 1)
+    assert "map_transposed" not in kernels_of_model(net.content, device)[:-1]
+    for mode, size in (("DCR", 2), ("CRD", 2), ("CRD", 3)):
+        net("DepthToSpace", image, blocksize=size, mode=mode)
+    net.check(device, (1, 3, 5, 5), (2, 3, 21, 10))
+
+
+def test_a_constant_group_normalises_to_exactly_zero():
+    net = Network(1, 16, 7, 9)
+    pooled = net("MaxPool", "x", kernel_shape=[2, 2])
+    net("InstanceNormalization", pooled, np.ones(16, np.float32), np.zeros(16, np.float32))
+    assert not regblock.InferenceSession(net.content).run(None, {"x": np.full(net.shape, 1234.567, "f")})[0].any()
 
 
 def test_scales_computed_from_shapes():

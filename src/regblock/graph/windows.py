@@ -29,12 +29,17 @@ def channels_first(x: Tensor) -> Tensor:
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether a channels-first tensor will lie channels-last in memory, as those downstream of a window do."""
-    while x.rank > 2 and isinstance(x.operation, Map | Concat | Pad):
+    while x.rank > 2 and (isinstance(x.operation, Map | Concat | Pad) or _is_slice(x)):
         whole = (each for each in x.inputs if not (isinstance(each.operation, View) and each.operation.repeats))
         if (source := next(whole, None)) is None:
             return False
         x = source
     return x.rank > 2 and isinstance(x.operation, View) and x.operation.steps[1][-1:] == (1,)
+
+
+def _is_slice(x: Tensor) -> bool:
+    """Whether it is a view that leaves the channels where they are."""
+    return isinstance(x.operation, View) and x.operation.steps[1] == build.with_extent((0,) * x.rank, 1, 1)
 
 
 def reach(taps: Extent, dilation: int) -> Extent:

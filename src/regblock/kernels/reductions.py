@@ -15,19 +15,24 @@ from regblock.lang import (
     Value,
     Variable,
     ceiling_divide,
+    equal,
     is_nan,
     kernel,
     loop,
     machine,
+    maximum,
     minimum,
+    otherwise,
     parallel,
+    round_up,
     select,
     splat,
     strips,
+    when,
 )
 
 Shape = tuple[Index, ...]
-_COLUMN_BLOCK = 256
+_COLUMN_UNIT, _COLUMN_BLOCK, _STREAMED_ROWS = 32, 1024, 16
 _ROW_STRETCH, _COLUMN_STRETCH = 4096, 1024
 
 
@@ -66,9 +71,16 @@ def _reduce_some_rows(
 @kernel
 def reduce_columns(operation: str, kept: Shape, reduced: Shape, formula: Formula, destination: Strided) -> None:
     """Vectors run along the last kept axis, for when that is the contiguous one."""
-    blocks = (*kept[:-1], ceiling_divide(kept[-1], _COLUMN_BLOCK))
-    tasks = task_count(size_of(kept + reduced) * len(formula.program.instructions), size_of(blocks))
-    parallel(tasks, 0, _reduce_some_columns, tasks, operation, kept[-1], blocks, reduced, formula, destination)
+    rows, operations = size_of(kept[:-1]), size_of(kept + reduced) * len(formula.program.instructions)
+    wanted = ceiling_divide(task_count(operations, operations + 1, 1), maximum(rows, 1))
+    width = minimum(round_up(ceiling_divide(maximum(kept[-1], 1), wanted), _COLUMN_UNIT), _COLUMN_BLOCK)
+    blocks = (*kept[:-1], ceiling_divide(kept[-1], width))
+    tasks, scratch = (
+        task_count(operations, size_of(blocks)),
+        2 * _COLUMN_BLOCK * destination.pointer.dtype.arithmetic.size,
+    )
+    arguments = (operation, (kept[-1], width), blocks, reduced, formula, destination)
+    parallel(tasks, scratch, _reduce_some_columns, tasks, *arguments)
 
 
 def _reduce_some_columns(
@@ -76,22 +88,30 @@ def _reduce_some_columns(
     scratch: Pointer,
     tasks: Index,
     operation: str,
-    columns: Index,
+    columns: tuple[Index, Index],
     blocks: Shape,
     reduced: Shape,
     formula: Formula,
     destination: Strided,
 ) -> None:
+    """`columns` is how many there are in all and in a block. A few rows are read at a time, so that memory streams."""
     dtype, lanes = destination.pointer.dtype.arithmetic, machine().lanes(formula.program.widest)
+    identity, count = splat(Literal(Running.identity(operation, dtype), dtype), Span(lanes)), size_of(reduced)
+    stretches, totals = scratch.cast(dtype), scratch.cast(dtype) + _COLUMN_BLOCK
     with positions(blocks, *share(task, tasks, size_of(blocks))) as (*row, block):
-        start = block * _COLUMN_BLOCK
-        with strips(minimum(columns - start, _COLUMN_BLOCK), lanes) as column:
-            identity = splat(Literal(Running.identity(operation, dtype), dtype), Span(lanes))
-            total = Variable(identity)
-            with loop(0, size_of(reduced), _COLUMN_STRETCH) as first:
-                stretch = Variable(identity)
-                with positions(reduced, first, minimum(size_of(reduced) - first, _COLUMN_STRETCH)) as inner:
-                    value = splat(formula.evaluate((*row, column + start, *inner)), column.span)
-                    stretch.set(elementwise.apply(operation, dtype, [stretch.get(), value]))
-                total.set(elementwise.apply(operation, dtype, [total.get(), stretch.get()]))
-            destination[(*row, column + start)] = total.get()
+        start = block * columns[1]
+        width = minimum(columns[0] - start, columns[1])
+        with strips(width, lanes) as column:
+            stretches[column] = totals[column] = identity
+        with loop(0, maximum(count, 1), _STREAMED_ROWS) as first, strips(width, lanes) as column:
+            part, end = Variable(identity), first + _STREAMED_ROWS
+            with positions(reduced, first, minimum(count - first, _STREAMED_ROWS)) as inner:
+                value = splat(formula.evaluate((*row, column + start, *inner)), column.span)
+                part.set(elementwise.apply(operation, dtype, [part.get(), value]))
+            stretch = elementwise.apply(operation, dtype, [stretches[column], part.get()])
+            with when((end >= count) | equal(end % _COLUMN_STRETCH, 0)):
+                total = elementwise.apply(operation, dtype, [totals[column], stretch])
+                destination[(*row, column + start)] = totals[column] = total
+                stretches[column] = identity
+            with otherwise():
+                stretches[column] = stretch

@@ -12,14 +12,15 @@ from regblock.graph.core import Graph, Tensor, consumers, in_order, make
 from regblock.graph.movement import Pad, View
 from regblock.graph.rewrite import either_order, number, rebuild, rewrite
 from regblock.graph.sources import Constant, constant
-from regblock.graph.windows import Convolution, channels_first, channels_last
+from regblock.graph.windows import Convolution, Pool, channels_first, channels_last
+from regblock.passes.group_norms import normalize_in_place
 from regblock.passes.winograd import minimal_filtering
 
 
 def prepare(graph: Graph, optimistic: bool, skips_zeros: bool) -> Graph:
-    if not any(isinstance(tensor.operation, Convolution) for tensor in in_order(graph.roots)):
+    if not any(isinstance(tensor.operation, Convolution | Pool) for tensor in in_order(graph.roots)):
         return graph
-    rules = absorb_padding, repeat_channels, partial(minimal_filtering, skips_zeros)
+    rules = absorb_padding, repeat_channels, normalize_in_place, partial(minimal_filtering, skips_zeros)
     return rewrite(fold_factors(graph, optimistic), *rules, optimistic=optimistic)
 
 

@@ -11,8 +11,11 @@ from regblock.frontend.registry import Integers, extents_of, numbers_of, operato
 from regblock.graph import build
 from regblock.graph.core import Tensor, constraints
 from regblock.graph.sampling import reflected
+from regblock.graph.windows import channels_first, channels_last, is_channels_last
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
+
+_FEWEST_CHANNELS_LAST = 8  # an image with fewer channels is likely to be a model's output
 
 # For each mode of Pad, the index inside an axis of `size` that stands for one outside it.
 _INSIDE: dict[str, Callable[[Tensor, Extent], Tensor]] = {
@@ -43,7 +46,7 @@ def pad(
     if mode == "constant":
         return build.pad(x, tuple(before), tuple(after), 0 if value is None else value)
     for axis in chosen:
-        x = _extended(x, axis, before[axis], after[axis], _INSIDE[mode])
+        x = _extended(x, axis, before[axis], after[axis], mode)
     return x
 
 
@@ -53,16 +56,28 @@ def _at_least_zero(extent: Extent, *amounts: Extent) -> Extent:
     return extent if is_plain else extents.maximum(extent, 0)
 
 
-def _extended(
-    x: Tensor, axis: int, before: Extent, after: Extent, inside: Callable[[Tensor, Extent], Tensor]
-) -> Tensor:
-    """If the borders are fixed, only they are gathered."""
-    size = x.shape[axis]
+def _extended(x: Tensor, axis: int, before: Extent, after: Extent, mode: str) -> Tensor:
+    """If the borders are fixed, only they are gathered. Narrower than the axis, they are views, in any memory order."""
+    size, inside = x.shape[axis], _INSIDE[mode]
     constraints().require(extents.either(extents.less(0, size), extents.equal(before + after, 0)), "the axis is empty")
 
     def part(start: Extent, count: Extent) -> Tensor:
         return take(x, inside(build.add(build.iota((count,), 0), start), size), axis)
 
+    if before == after == 0:
+        return x
+    if (
+        isinstance(before, int)
+        and isinstance(after, int)
+        and constraints().assume(extents.less(max(before, after), size))
+    ):
+        left, right, step = {
+            "edge": (0, size - 1, 0),
+            "wrap": (size - before, 0, 1),
+            "reflect": (before, size - 2, -1),
+        }[mode]
+        borders = build.slice_axis(x, axis, left, before, step), build.slice_axis(x, axis, right, after, step)
+        return build.concat([borders[0], x, borders[1]], axis)
     if isinstance(before + after, int):
         return build.concat([part(-before, before), x, part(size, after)], axis)
     return part(-before, before + size + after)
@@ -113,6 +128,10 @@ def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     depth, block = extents.floor_divide(channels, blocksize**2), (blocksize, blocksize)
     split, order = {"DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3))}[mode]
+    if is_channels_last(x) and isinstance(depth, int) and depth >= _FEWEST_CHANNELS_LAST:
+        pixels = build.reshape(channels_last(x), (batch, height, width, *split))
+        blocks = build.transpose(pixels, (0, 1, order[3] + 2, 2, order[5] + 2, order[1] + 2))
+        return channels_first(build.reshape(blocks, (batch, height * blocksize, width * blocksize, depth)))
     blocks = build.transpose(build.reshape(x, (batch, *split, height, width)), order)
     return build.reshape(blocks, (batch, depth, height * blocksize, width * blocksize))
 

@@ -6,6 +6,7 @@ from regblock.frontend.registry import operator
 from regblock.graph import build
 from regblock.graph.composites import Normalize
 from regblock.graph.core import Tensor, make
+from regblock.graph.sources import known
 from regblock.shapes.extents import floor_divide, product
 
 _NORMS: dict[int, Reduction] = {1: sum_of_magnitudes, 2: length}
@@ -40,8 +41,12 @@ def _per_channel(values: Tensor, x: Tensor, what: str) -> Tensor:
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    scaled = build.multiply(normalized(x, 2, True, epsilon), _per_channel(scale, x, "the scale"))
-    return build.add(scaled, _per_channel(bias, x, "the bias"))
+    """Exporters spell group norm with this, between two reshapes that only cancel without its ones and zeros."""
+    result = normalized(x, 2, True, epsilon)
+    for function, values, neutral, what in (("multiply", scale, 1, "the scale"), ("add", bias, 0, "the bias")):
+        applied, array = build.apply(function, result, _per_channel(values, x, what)), known(values)
+        result = result if array is not None and (array == neutral).all() else applied
+    return result
 
 
 @operator("GroupNormalization")

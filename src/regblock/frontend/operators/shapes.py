@@ -14,6 +14,8 @@ from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent, Shape, symbols
 from regblock.variants import OTHER_BRANCH
 
+_LARGE_INPUT = 2**14  # along one axis
+
 
 @operator("Constant")
 def constant_value(
@@ -77,11 +79,12 @@ def size_of(x: Tensor) -> Tensor:
 def reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
     """A 0 copies the input's extent, unless `allowzero`; a -1 takes what is left."""
     wanted = list(extents_of(shape, (-1, extents.LARGEST_EXTENT)))
+    plain = {extent for extent in wanted if _is_shrunk(extent) and constraints().assume(extents.less(0, extent))}
     for axis, extent in enumerate(wanted[: 0 if allowzero else x.rank]):
         copies = extents.equal(extent, 0)
-        if extent != x.shape[axis] and (_is_read(extent) or not constraints().assume(1 - copies)):
+        if extent not in (x.shape[axis], *plain) and (_is_read(extent) or not constraints().assume(1 - copies)):
             wanted[axis] = extents.select(copies, x.shape[axis], extent)
-    inferred = [extents.equal(extent, -1) for extent in wanted]
+    inferred = [0 if extent in plain else extents.equal(extent, -1) for extent in wanted]
     constraints().require(extents.at_most(sum(inferred), 1), "the shape holds -1 more than once")
     known = extents.product(extents.select(flag, 1, extent) for flag, extent in zip(inferred, wanted, strict=True))
     rest = extents.floor_divide(x.size, known)
@@ -91,6 +94,12 @@ def reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
 def _is_read(extent: Extent) -> bool:
     """Whether it comes from data, where 0 is no rarer than any other value."""
     return not extents.is_nonnegative(extent)
+
+
+def _is_shrunk(extent: Extent) -> bool:
+    """Whether it is like the size after a convolution, which only a tiny input could make 0 or negative."""
+    of_sizes = all(extents.is_nonnegative(name.extent) for name in symbols(extent))
+    return _is_read(extent) and of_sizes and extents.nominal(extent, _LARGE_INPUT) > 0
 
 
 @operator("Flatten")

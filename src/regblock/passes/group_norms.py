@@ -1,0 +1,47 @@
+"""Instance norm and group norm of a channels-last image, which would otherwise be transposed there and back."""
+
+from regblock.graph import build
+from regblock.graph.composites import Normalize
+from regblock.graph.core import Tensor, constraints
+from regblock.graph.movement import Reshape
+from regblock.graph.windows import channels_first, channels_last, is_channels_last
+from regblock.shapes import extents
+
+_FEWEST_CHANNELS = 16  # that fill vectors
+
+
+def normalize_in_place(tensor: Tensor) -> Tensor | None:
+    """Each statistic is reduced along the pixels for all channels at once, and then within groups."""
+    if not isinstance(operation := tensor.operation, Normalize) or not operation.centre or tensor.rank != 3:
+        return None
+    (rows,) = tensor.inputs
+    x = rows.inputs[0] if isinstance(rows.operation, Reshape) else rows
+    if not is_channels_last(x) or x.shape[0] != rows.shape[0] or x.dtype is not x.dtype.arithmetic:
+        return None
+    image, channels, groups = channels_last(x), x.shape[1], rows.shape[1]
+    if not isinstance(channels, int) or not isinstance(groups, int) or channels < _FEWEST_CHANNELS:
+        return None
+    if not groups or channels % groups or not constraints().assume(extents.less(0, rows.shape[2])):
+        return None
+    per_channel, grouped = (x.shape[0], *[1] * (x.rank - 2), channels), (x.shape[0], groups, channels // groups)
+
+    def spread(values: Tensor) -> Tensor:
+        return build.reshape(build.broadcast_to(values, grouped), per_channel)
+
+    def mean(values: Tensor) -> Tensor:
+        """Lines are summed first, which gives threads something to share."""
+        lines = build.reduce_axes("add", values, [x.rank - 2])
+        totals = build.reshape(build.reduce_axes("add", lines, range(1, x.rank - 1)), grouped)
+        return spread(build.divide(build.reduce_axes("add", totals, [2]), rows.shape[2]))
+
+    corner = image
+    for axis in range(1, x.rank - 1):
+        corner = build.slice_axis(corner, axis, 0, 1)
+    origin = spread(build.slice_axis(build.reshape(corner, grouped), 2, 0, 1))  # so that a constant group gives 0
+    centre = build.add(origin, mean(build.subtract(image, origin)))
+    deviation = build.subtract(image, centre)
+    variance = mean(build.multiply(deviation, deviation))
+    scale = build.divide(1, build.apply("square_root", build.add(variance, operation.epsilon)))
+    # Spelled another way than `deviation`, which would be stored if it had two readers.
+    result = build.multiply(build.add(image, build.apply("negate", centre)), scale)
+    return build.reshape(channels_first(result), tensor.shape)
