@@ -20,7 +20,7 @@ from regblock.lang import (
 )
 
 _DOUBLINGS = 3  # of the tasks that each thread gets, beyond the fewest possible
-_LATENESS = 8  # threads don't run equally fast, so the last ends later by about one task in this many
+_LATENESS = 32  # threads don't run equally fast, so the last ends later by about one task in this many
 
 
 @dataclass(frozen=True)

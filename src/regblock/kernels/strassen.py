@@ -43,9 +43,9 @@ from regblock.lang import (
 _FEWEST_ROWS = 48
 _BEST_DEPTH, _MOST_DEPTH = 448, 768
 _LEVEL3_SHARE = 1536 * 1024  # bytes that one core can expect of an outer cache
-_PERCENTAGE = 80  # of the plain method's time that the 49 products take: their tiles are shorter
-# Stores for each element of the left operand, of the right, and of the result for each block of K.
-_LEFT_STORES, _RIGHT_STORES, _RESULT_STORES = 5, 3, 5
+_PERCENTAGE = 78  # of the plain method's time that the 49 products take: their tiles are shorter
+# In stores: the cost of each element of the left operand, of the right, and of the result for each block of K.
+_LEFT_STORES, _RIGHT_STORES, _RESULT_STORES = 7, 4, 6
 
 
 @kernel

@@ -33,7 +33,7 @@ class Record:
     prefetch: bool = False
     cores: tuple[str, ...] = ()
     early: tuple[str, ...] = ()  # the operands that the tile loads a step before it uses them
-    store_cost: int = 4  # see lang/machine.py
+    store_cost: int = 3  # see lang/machine.py
     one_integer_multiplier: bool = False  # beside several adders, so that integer tiles trade multiplies for adds
 
 
@@ -74,7 +74,7 @@ RECORDS = (
         pipelines.SKYLAKE,
         stream_group=1,
         prefetch=True,
-        store_cost=6,
+        store_cost=5,
     ),
     # Arm's identifier is MIDR_EL1's implementer and part number.
     _NEON,
