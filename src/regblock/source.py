@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from regblock.errors import InputError, ModelError
 from regblock.external import external_file
 from regblock.runtime.built import BuiltFolder
-from regblock.runtime.store import compiler_identity
 from regblock.toolchain import cache
+from regblock.toolchain.identity import compiler_identity
 
 if TYPE_CHECKING:
     from regblock.frontend.loading import Model

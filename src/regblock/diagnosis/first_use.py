@@ -13,8 +13,9 @@ from regblock.dtypes import DType
 from regblock.errors import CrashError, TargetError
 from regblock.runtime.cpu import detect
 from regblock.runtime.device import Device, choose_device, requested_target, usable_targets
-from regblock.runtime.store import Compiled, compiler_identity, load_program
+from regblock.runtime.store import Compiled, load_program
 from regblock.toolchain import cache
+from regblock.toolchain.identity import compiler_identity
 
 TOLERANCE = 1e-4
 _ROWS, _DEPTH, _COLUMNS = 27, 37, 131  # whole tiles and edges, on every target

@@ -1,9 +1,7 @@
 """Compiled graphs in the cache: a record that names a library, and apart from it the prepared weights."""
 
-import functools
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ from regblock.runtime.device import Device
 from regblock.runtime.program import EntryPoint, Port, Program
 from regblock.runtime.weights import map_weights, write_weights
 from regblock.toolchain import cache
+from regblock.toolchain.identity import compiler_identity
 
 
 class Compiled(NamedTuple):
@@ -32,21 +31,6 @@ class Compiled(NamedTuple):
 
     def load(self, device: Device, threads: int = 0) -> Program:
         return device.load(self.entries["run"], self.weights(device), threads)
-
-
-def _sources(folder: str) -> Iterator[tuple[str, int, int]]:
-    """Each source file's name, size and time. Every process lists them, and pathlib is several times as slow."""
-    for entry in os.scandir(folder):
-        if entry.name.endswith((".py", ".c", ".h")):
-            yield entry.name, entry.stat().st_size, entry.stat().st_mtime_ns
-        elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _sources(entry.path)
-
-
-@functools.cache
-def compiler_identity() -> str:
-    """Changes with any file of this package, so that no cached result outlives the code that made it."""
-    return cache.key(sorted(_sources(str(Path(__file__).parents[1]))))
 
 
 def entry_to_record(entry: EntryPoint) -> dict[str, Any]:

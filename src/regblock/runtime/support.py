@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from regblock.toolchain import clang, linker
+from regblock.toolchain import cache, clang, linker
 from regblock.toolchain.architectures import Architecture, host
+from regblock.toolchain.identity import compiler_identity
 
 _COMMON = ("memory.c", "pool.c", "program.c")
 _DETECTION = ("cpu.c", "system.c")
@@ -15,8 +16,14 @@ def _objects(architecture: Architecture, *names: str) -> list[Path]:
 
 
 def python_library(architecture: Architecture | None = None) -> Path:
+    """Every process loads it, so a copy is kept under a name that needs no reading of the sources and objects."""
     architecture = architecture or host()
-    return linker.link(_objects(architecture, "python.c", "cores.c", *_COMMON, *_DETECTION), architecture, python=True)
+
+    def make(file: Path) -> None:
+        objects = _objects(architecture, "python.c", "cores.c", *_COMMON, *_DETECTION)
+        file.write_bytes(linker.link(objects, architecture, python=True).read_bytes())
+
+    return cache.entry("libraries", f"{cache.key(compiler_identity(), architecture, 'python')}.so", make)
 
 
 def server(architecture: Architecture) -> Path:
