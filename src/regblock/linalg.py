@@ -64,7 +64,7 @@ class Packed:
         self.shape, self.dtype = matrix.shape, DType[matrix.dtype.name].numpy
         outline = np.empty((*self.shape, 0), self.dtype)  # carries K and N into the native call
         self._operands = (*_program("pack_graph", self.dtype.name).run(matrix), outline)
-        self._call: Callable[..., Outcome] = _not_loaded
+        self._latest: Callable[..., Outcome] = _not_loaded
 
     def __repr__(self) -> str:
         return f"<packed {self.dtype} matrix of shape {self.shape}, {self._operands[0].nbytes:,} bytes>"
@@ -82,20 +82,26 @@ def _not_loaded(*arrays: Any) -> Outcome:
     return None
 
 
-_call_plain: Callable[..., Outcome] = _not_loaded
-_KNOWN: dict[tuple[object, ...], Callable[..., Outcome]] = {}  # the programs used so far, by `_call_known`'s key
+# The programs used so far, and the latest that took two bare arrays; a `Packed` keeps its own latest. Each checks its
+# operands' types and shapes itself, so trying the latest first costs less than looking the right one up.
+_KNOWN: dict[tuple[object, ...], Callable[..., Outcome]] = {}
+_latest: Callable[..., Outcome] = _not_loaded
 
 
 def _call_known(a: object, b: object, bias: object, activation: str | None) -> Outcome:
-    """The short way in for stacks, a row of biases and activations. The program itself checks types and shapes."""
+    """The short way in for arrays that need no converting or broadcasting, but for a row of biases."""
+    global _latest
     if type(a) is not np.ndarray or not isinstance(b, np.ndarray | Packed):
         return None
-    call = _KNOWN.get((a.ndim, isinstance(b, Packed), bias is not None, activation, a.dtype, b.dtype))
+    if not (call := _KNOWN.get((a.ndim, isinstance(b, Packed), bias is not None, activation, a.dtype, b.dtype))):
+        return None
     operands = (a, *b._operands) if isinstance(b, Packed) else (a, b)
-    if call is not None and bias is None and activation is None and isinstance(b, Packed):
-        b._call = call
-    if call is None or bias is None:
-        return call(*operands) if call else None
+    if bias is None:
+        if activation is None and isinstance(b, Packed):
+            b._latest = call
+        elif activation is None:
+            _latest = call
+        return call(*operands)
     if type(bias) is not np.ndarray or bias.ndim != 1 or not bias.size or bias.dtype.kind not in "fi":
         return None
     strides = (0,) * (a.ndim - 1) + (bias.itemsize,)
@@ -106,7 +112,6 @@ def matmul(
     a: ArrayLike,
     b: ArrayLike | Packed,
     out: Array | None = None,
-    *,
     bias: ArrayLike | None = None,
     activation: str | None = None,
 ) -> Array:
@@ -115,7 +120,7 @@ def matmul(
     16-bit floats are summed in float32. Bytes give int32, exactly.
     """
     if out is None and bias is None and activation is None:
-        outcome = b._call(a, *b._operands) if type(b) is Packed else _call_plain(a, b)
+        outcome = b._latest(a, *b._operands) if type(b) is Packed else _latest(a, b)
         if type(outcome) is list:
             return outcome[0]
     if activation is not None and activation not in ACTIVATIONS:
@@ -167,7 +172,6 @@ def _broadcast_bias(bias: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -
 
 def _multiply(a: Array, b: Array | Packed, bias: Array | None, activation: str | None, out: Array | None) -> Array:
     """The product as a stack of matrices. It is written to `out` if that can be done in place."""
-    global _call_plain
     if isinstance(b, np.ndarray) and b.ndim == 1:
         b = b[:, None]
     if len(b.shape) == 2:  # one tall product serves the whole batch
@@ -183,10 +187,6 @@ def _multiply(a: Array, b: Array | Packed, bias: Array | None, activation: str |
     _KNOWN[(*options, a.dtype, b.dtype)] = program.call
     if bias is not None:
         operands.append(bias.reshape(shape))
-    elif activation is None and isinstance(b, Packed):
-        b._call = program.call
-    elif activation is None and len(shape) == 2:
-        _call_plain = program.call
     if out is not None and out.flags.c_contiguous and not any(np.may_share_memory(out, each) for each in operands):
         if (outcome := program.call(*operands, out.reshape(shape))) is not None:
             return program.outputs_of(outcome)[0]

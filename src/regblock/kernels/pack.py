@@ -5,7 +5,7 @@ element (k, n) is at `(n // width * K + k) * width + n % width`. A left operand 
 Where an instruction takes a group of K at once, the elements here are its items: whole groups.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from regblock.dtypes import DType
@@ -68,7 +68,7 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
     width = vectors * lane_count(lanes)
     starts = [vector * lane_count(lanes) for vector in range(vectors)]
     complete = columns // width * width
-    done = index_variable(0)  # the rows of complete panels that a fast path has packed
+    done, done_last = index_variable(0), index_variable(0)  # the rows of complete panels, and of a partial one
     with when(equal(source.strides[1], 1)):
         rows = Strided(source.pointer, (source.strides[0], 1))
         with loop(0, depth, _DEPTH_BLOCK) as top, loop(0, complete, width) as column:
@@ -79,17 +79,30 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
         done.set(depth)
     four = machine().transposing_lanes()
     if four is not None and isinstance(width, int) and width % 4 == 0:
+
+        def transpose(column: Index, top: Index, offset: Index, read: Callable[[Index, Value], Value]) -> None:
+            block = transpose_four([read(column + offset + i, whole(four) + top) for i in range(4)])
+            for step, row in enumerate(block):
+                destination[whole(four) + (column * depth + top * width) + (step * width + offset)] = row
+
+        def inside(column: Index, k: Value) -> Value:
+            return (source.pointer + column * source.strides[1])[k]
+
+        def inside_or_zero(column: Index, k: Value) -> Value:
+            return select(dynamic(column) < columns, inside(minimum(column, columns - 1), k), 0)
+
         with otherwise(), when(equal(source.strides[0], 1)):
             done.set(depth // 4 * 4)
+            done_last.set(done.get())
             with loop(0, complete, width) as column, loop(0, done.get(), 4) as top:
                 for offset in range(0, width, 4):
-                    origins = [source.pointer + (column + offset + i) * source.strides[1] for i in range(4)]
-                    for step, row in enumerate(transpose_four([origin[whole(four) + top] for origin in origins])):
-                        destination[whole(four) + (column * depth + top * width) + (step * width + offset)] = row
+                    transpose(column, top, offset, inside)
+            with when(complete < columns), loop(0, width, 4) as part, loop(0, done.get(), 4) as top:
+                transpose(complete, top, part, inside_or_zero)
     unfinished = select(done.get() < depth, 0, complete)
     with loop(unfinished, columns, width) as column, loop(0, width, lane_count(lanes)) as part:
         active = first(columns - column - part, lanes)
-        with loop(select(column < complete, done.get(), 0), depth) as k:
+        with loop(select(column < complete, done.get(), done_last.get()), depth) as k:
             value = padded(source[k, active + column + part], 0)
             destination[whole(lanes) + column * depth + k * width + part] = value
 
