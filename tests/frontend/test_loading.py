@@ -1,8 +1,13 @@
+import io
+
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
 
 import regblock
+from regblock.frontend.loading import Model
+from regblock.frontend.parsing import parse
 from tests.support.graphs import noise
 from tests.support.models import model
 
@@ -28,6 +33,35 @@ SCALE = model("(float[n,300] x) => (float[n,300] y) { y = Mul(x, w) }", w=noise(
 def test_a_model_that_cannot_run_is_refused_with_its_cause(content, message):
     with pytest.raises(regblock.ModelError, match=message):
         regblock.InferenceSession(content)
+
+
+def test_large_weights_are_read_apart_from_the_message():
+    weights = {"a": noise(200, 100), "b": noise(3), "c": np.arange(9000), "d": noise(40000).astype(np.float16)}
+    original = onnx.load_from_string(model("() => (float[3] y) { y = Identity(b) }", **weights))
+    weights["listed"] = noise(20000)
+    original.graph.initializer.append(onnx.helper.make_tensor("listed", 1, [20000], weights["listed"]))
+    read = Model.read(original.SerializeToString())
+    assert len(read.held) == 3 and read.proto.ByteSize() < weights["listed"].nbytes + 1000
+    for tensor, whole in zip(read.proto.graph.initializer, read.whole_proto().graph.initializer, strict=True):
+        np.testing.assert_array_equal(read.array(tensor), weights[tensor.name], strict=True)
+        np.testing.assert_array_equal(onnx.numpy_helper.to_array(whole), weights[tensor.name], strict=True)
+
+
+def test_a_large_model_is_damaged_exactly_when_protobuf_says_so():
+    content = model("(float[20000] x) => (float[20000] y) { y = Mul(x, w) }", w=noise(20000))
+    places = [*range(100), *range(len(content) - 100, len(content))]
+    changed = [content[:at] + bytes([content[at] ^ bits]) + content[at + 1 :] for at in places for bits in (1, 2, 128)]
+    for each in (*changed, *(content[:at] for at in places)):
+        try:
+            expected = onnx.ModelProto.FromString(each)
+        except DecodeError:
+            with pytest.raises(regblock.ModelError, match="damaged"):
+                Model.read(each)
+            continue
+        proto, held = parse(io.BytesIO(each))
+        for tensor in proto.graph.initializer if held else ():
+            tensor.raw_data = held[tensor.external_data.pop().value]
+        assert proto == expected
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
 """Reads a model's file, its tensors and its interface."""
 
 import copy
+import io
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from google.protobuf.message import DecodeError
 from regblock.dtypes import Array, DType
 from regblock.errors import ModelError, UnsupportedError
 from regblock.external import external_file
+from regblock.frontend.parsing import HELD, parse
 
 _NIBBLES: dict[int, type] = {onnx.TensorProto.INT4: np.int8, onnx.TensorProto.UINT4: np.uint8}
+_POINTER = b"version https://git-lfs"
 _READERS_OF_NIBBLES = ("DequantizeLinear",)
 
 
@@ -56,27 +59,41 @@ def _external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Model:
-    """`path` is None for a model given as bytes."""
+    """`path` is None for a model given as bytes. `held` is the data of large initializers, which `proto` lacks."""
 
     proto: onnx.ModelProto
     path: Path | None
+    held: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def read(source: Path | bytes) -> "Model":
         path = source if isinstance(source, Path) else None
-        content = source.read_bytes() if isinstance(source, Path) else source
         name = path or "the model"
-        if content.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
         try:
-            proto = onnx.ModelProto.FromString(content)
+            with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
+                if stream.read(len(_POINTER)) == _POINTER:
+                    raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch the model with `git lfs pull`")
+                proto, held = parse(stream)
         except DecodeError as error:
             raise ModelError(
                 f"{name} is damaged, cut short, nested too deeply or not an ONNX file ({error})"
             ) from error
         if not proto.graph.output or not proto.opset_import:
             raise ModelError(f"{name} is empty, cut short or not an ONNX file (it has no outputs or no opset)")
-        return Model(proto, path)
+        return Model(proto, path, held)
+
+    def _held(self, tensor: onnx.TensorProto) -> bytes | None:
+        return self.held.get(_external_fields(tensor).get(HELD, ""))
+
+    def whole_proto(self) -> onnx.ModelProto:
+        """A copy that has all of its weights, for ONNX's own tools."""
+        proto = copy.deepcopy(self.proto)
+        for tensor in proto.graph.initializer:
+            if (data := self._held(tensor)) is not None:
+                tensor.raw_data = data
+        if self.path is not None:
+            onnx.load_external_data_for_model(proto, str(self.path.parent))
+        return proto
 
     @cached_property
     def functions(self) -> dict[tuple[str, str, str], onnx.FunctionProto]:
@@ -90,7 +107,9 @@ class Model:
         dtype = element_type(tensor.data_type).numpy
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
-                return onnx.numpy_helper.to_array(tensor)
+                if (data := self._held(tensor)) is None:
+                    return onnx.numpy_helper.to_array(tensor)
+                return np.asarray(np.frombuffer(data, dtype.newbyteorder("<")), dtype).reshape(tensor.dims)
             fields = _external_fields(tensor)
             file, offset = external_file(self.path, fields.get("location", "")), int(fields.get("offset", 0))
             stored = np.memmap(file, dtype.newbyteorder("<"), "r", offset, (math.prod(tensor.dims),))

@@ -91,12 +91,9 @@ def _random_tensors(model: Model) -> set[str]:
 
 
 def _reference(model: Model, names: list[str], feed: Mapping[str, Array]) -> dict[str, Any]:
-    proto = copy.deepcopy(model.proto)
     try:
         with stage("Running the reference"), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            if model.path is not None:
-                onnx.load_external_data_for_model(proto, str(model.path.parent))
-            return dict(zip(names, ReferenceEvaluator(proto).run(names, dict(feed)), strict=True))
+            return dict(zip(names, ReferenceEvaluator(model.whole_proto()).run(names, dict(feed)), strict=True))
     except Exception as error:  # it raises whatever NumPy does
         reason = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
         raise UnsupportedError(f"ONNX's reference evaluator can't run this model: {reason}") from error
@@ -106,10 +103,11 @@ def _exposing(source: Source, model: Model, names: Sequence[str]) -> Source:
     proto = copy.deepcopy(model.proto)
     del proto.graph.output[:]
     proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    exposed = Model(proto, model.path, model.held)
 
     class Exposed(Source):
         def __init__(self) -> None:
-            vars(self).update(vars(source), model=Model(proto, model.path), identity=(*source.identity, *names))
+            vars(self).update(vars(source), model=exposed, identity=(*source.identity, *names))
 
         def forget_model(self) -> None:
             """No file holds it."""
