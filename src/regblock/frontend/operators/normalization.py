@@ -61,12 +61,12 @@ def group_normalization(
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_normalization(x: Tensor, axes: list[int]) -> Tensor:
-    """ONNX's function body takes E[x^2] - E[x]^2, which cancels to nothing when the mean is large."""
-    wide = build.cast(x, x.dtype.arithmetic)
+def mean_variance_normalization(x: Tensor, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    """Before opset 29, ONNX's function body takes E[x^2] - E[x]^2, which cancels to nothing when the mean is large."""
+    wide, axes = build.cast(x, x.dtype.arithmetic), axes or list(range(x.rank))
     deviation = build.subtract(wide, build.mean(wide, axes))
     spread = build.apply("square_root", build.mean(build.multiply(deviation, deviation), axes))
-    return build.cast(build.divide(deviation, build.add(spread, 1e-9)), x.dtype)
+    return build.cast(build.divide(deviation, build.add(spread, epsilon)), x.dtype)
 
 
 @operator("LpNormalization")
