@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from regblock.kernels import math
+from regblock.kernels import logistic, math
 from regblock.kernels.operands import Strided
-from regblock.lang import Index, Pointer, Value, absolute, machine, multiply_add, select, strips
+from regblock.lang import Index, Pointer, Value, absolute, loop, machine, multiply_add, select, strips
 
 if TYPE_CHECKING:
     from regblock.graph.recurrent import Activation, Cell
 
 _FUNCTIONS: dict[str, Callable[[Value, float, float], Value]] = {
-    "sigmoid": lambda x, alpha, beta: math.gate(x, 0),
+    "sigmoid": lambda x, alpha, beta: logistic.sigmoid(x),
     "tanh": lambda x, alpha, beta: math.gate(x, -1),
     "relu": lambda x, alpha, beta: select(x < 0.0, 0.0, x),
     "affine": lambda x, alpha, beta: x * alpha + beta,
@@ -42,7 +42,7 @@ class Row:
     output: Pointer
     reset: Pointer
 
-    def total(self, gate: int, unit: Index) -> Value:
+    def total(self, gate: Index, unit: Index) -> Value:
         return self.sums[gate, unit] + self.projected[gate, unit]
 
 
@@ -54,13 +54,12 @@ def _activate(function: Activation, x: Value, clip: float | None) -> Value:
 def advance_row(cell: Cell, functions: Sequence[Activation], units: Index, row: Row) -> None:
     """Each pass over the row has short chains of dependent operations, so that neighbouring strips overlap."""
     lanes = machine().lanes(row.output.dtype)
+    if (cell.kind == "LSTM" and not cell.has_peepholes) or cell.linear_before_reset:
+        with loop(0, cell.gates - 1) as gate, strips(units, lanes) as unit:
+            row.sums[gate, unit] = _activate(functions[0], row.total(gate, unit), cell.clip)
     if cell.kind == "LSTM":
         with strips(units, lanes) as unit:
             row.cell[unit] = _lstm_cell(cell, functions, row, unit)
-    elif cell.linear_before_reset:
-        with strips(units, lanes) as unit:
-            for gate in (0, 1):
-                row.sums[gate, unit] = _activate(functions[0], row.total(gate, unit), cell.clip)
     with strips(units, lanes) as unit:
         row.following[unit] = row.output[unit] = _HIDDEN[cell.kind](cell, functions, row, unit)
 
@@ -73,8 +72,10 @@ def reset_row(cell: Cell, functions: Sequence[Activation], units: Index, row: Ro
 
 
 def _lstm_gate(cell: Cell, function: Activation, row: Row, gate: int, unit: Index) -> Value:
-    total = row.total(gate, unit)
-    return _activate(function, total + row.extra[gate, unit] * row.cell[unit] if row.extra else total, cell.clip)
+    """Without peepholes, it has been computed already."""
+    if row.extra is None:
+        return row.sums[gate, unit]
+    return _activate(function, row.total(gate, unit) + row.extra[gate, unit] * row.cell[unit], cell.clip)
 
 
 def _lstm_cell(cell: Cell, functions: Sequence[Activation], row: Row, unit: Index) -> Value:

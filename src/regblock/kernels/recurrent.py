@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from regblock.kernels.block import Sums, stage_left, sweep
 from regblock.kernels.cells import Row, advance_row, reset_row
+from regblock.kernels.microkernel import CACHE_LINE
 from regblock.kernels.operands import Strided, stored_in
 from regblock.kernels.pack import Panels
 from regblock.kernels.partition import share, size_of, unravel
@@ -33,6 +34,7 @@ from regblock.lang import (
     minimum,
     otherwise,
     parallel,
+    prefetch,
     round_up,
     select,
     select_pointer,
@@ -151,8 +153,17 @@ def _run_ticks(
                 layer.result.at((time, *place), 0).pointer,
                 layer.spare.at((1, *place), 0).pointer,
             )
+            _prefetch_inputs(layer, time, row + 1, direction, first_unit, select(row + 1 < first_row + rows, units, 0))
             is_live = time < layer.lengths[row,] if layer.lengths else True
             _apply_cell(cell, direction, is_live, is_candidate, units, operands)
+
+
+def _prefetch_inputs(layer: Layer, time: Index, row: Index, direction: Index, first_unit: Index, units: Index) -> None:
+    """A large batch's projected inputs come from memory, in pieces too short for hardware prefetchers."""
+    start = layer.projected.at((time, row, direction, first_unit), 0).pointer
+    with loop(0, units, CACHE_LINE // start.dtype.size) as unit:
+        for gate in range(layer.cell.gates):
+            prefetch(start + gate * layer.hidden + unit)
 
 
 def _apply_cell(cell: Cell, direction: Index, is_live: Condition, is_late: Condition, units: Index, row: Row) -> None:

@@ -38,7 +38,7 @@ from regblock.lang import (
 )
 
 _SAMPLES = 256
-_ACCUMULATORS = 8
+_ACCUMULATORS, _MOST_ACCUMULATORS = 8, 12
 _LEAST_ROWS = 8  # that repay sampling and marking
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 48, 256  # rows that pass over each slice of weights
 
@@ -64,10 +64,17 @@ def sparse_gemm(
     with when(found.get() * 100 < samples * machine().sparse_percentage):
         panels = ceiling_divide(columns, tile.panel_width)
         assert isinstance(panels, int)
-        group = replace(tile, rows=1, panels=even_part(panels, _ACCUMULATORS // tile.vectors))
+        group = replace(tile, rows=1, panels=_group_of(panels, tile))
         _launch(group, shape, left, right.source.pointer, sink)
     with otherwise():
         gemm(tile, row_tile, shape, left, right, sink)
+
+
+def _group_of(panels: int, tile: Tile) -> int:
+    """A larger group than usual crowds level 1, but that costs less than panels that two groups both multiply."""
+    usual = even_part(panels, _ACCUMULATORS // tile.vectors)
+    larger = even_part(panels, _MOST_ACCUMULATORS // tile.vectors)
+    return larger if -panels % larger < -panels % usual else usual
 
 
 def _launch(tile: Tile, shape: tuple[Index, int, int], left: Left, weights: Pointer, sink: Sink) -> None:
