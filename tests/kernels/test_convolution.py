@@ -16,7 +16,7 @@ from tests.support.models import assert_matches_reference, kernels_of_model
 def small_net():
     """A stem, pooling, a residual block, a separable block, and a decoder with a skip connection."""
     net = Network("n", 3, "h", "w")
-    stem = net.convolution("x", 72, 3, 5, 5, strides=[2, 2], pads=[2, 2, 2, 2])
+    stem = net.convolution("x", 72, 3, 3, 3, strides=[2, 2], pads=[1, 1, 1, 1])
     stem = net(
         "Relu", net("BatchNormalization", stem, noise(72), noise(72, seed=1), noise(72, seed=2), noise(72) ** 2 + 1)
     )
@@ -69,7 +69,8 @@ def test_convolutions_that_read_their_pixels_in_place(device):
     net.convolution(wide, 96, 4, 3, 3, group=24, strides=[1, 2], pads=[1, 1, 1, 1])
     net.convolution(wide, 57, 32, 1, 1, group=3)
     net("Sigmoid", net.convolution(wide, 1, 96, 2, 2, pads=[1, 0, 0, 1]))
-    assert kernels_of_model(net.content, device).count("convolve_directly") == 5
+    net.convolution(wide, 2, 96, 1, 1)
+    assert kernels_of_model(net.content, device).count("convolve_directly") == 6
     net.check(device, (1, 4, 1, 1), (3, 4, 7, 23), (1, 4, 40, 9), (0, 4, 2, 2), threads=3)
     x = noise(1, 4, 5, 5)
     x[0, 0, 2, 2] = np.nan  # which must not reach the other group
@@ -99,6 +100,8 @@ def test_pooling(device):
     net = Network("n", 300, "h", "w")
     net("MaxPool", "x", kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1, dilations=[2, 1])
     net("AveragePool", "x", kernel_shape=[3, 11], strides=[2, 1], pads=[1, 5, 2, 5], ceil_mode=1, count_include_pad=1)
+    net("MaxPool", "x", kernel_shape=[5, 7], pads=[2, 4, 3, 3])
+    net("AveragePool", "x", kernel_shape=[6, 5], pads=[3, 0, 2, 4])
     net("LpPool", "x", kernel_shape=[2, 2], p=3)
     net("LRN", "x", size=5, alpha=0.5)
     net.check(device, (1, 300, 3, 3), (2, 300, 8, 19))
@@ -141,6 +144,13 @@ def test_minimal_filtering_of_groups_and_of_three_strided_taps(device):
     net("Relu", net.convolution("x", 105, 48, 3, 3, group=3, pads=[1, 1, 1, 1]))
     assert kernels_of_model(net.content, device).count("winograd") == 3
     net.check(device, (1, 144, 1, 3), (2, 144, 15, 36), threads=4)
+
+
+def test_minimal_filtering_of_a_strided_first_layer(device):
+    net = Network("n", 3, "h", "w")
+    net.convolution("x", 64, 3, 7, 7, strides=[2, 2], pads=[3, 2, 3, 4])
+    assert "winograd" in kernels_of_model(net.content, device)
+    net.check(device, (1, 3, 1, 1), (2, 3, 21, 30), tolerance=2e-5)
 
 
 def test_values_that_are_not_finite_stay_in_their_own_windows(device):

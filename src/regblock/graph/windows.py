@@ -15,7 +15,7 @@ from regblock.shapes.polynomial import Extent, Shape
 from regblock.toom_cook import Filtering
 
 # The limits of a direct convolution, for one group. Each of its tasks copies the weights.
-FEW_CHANNELS = 4
+FEW_CHANNELS, _FEWEST_HEAD_PIXELS = 4, 64
 _MOST_FILTERS, _MOST_FILTERS_OF_FEW_CHANNELS, _MOST_WEIGHTS = 48, 128, 2**15
 
 
@@ -158,8 +158,9 @@ class Convolution(Composite):
         filters, axes = all_filters // operation.groups, zip(kernel, window.strides, window.dilations, strict=True)
         is_dense = all(stride <= (taps - 1) * dilation + 1 <= 2 * taps for taps, stride, dilation in axes)
         is_narrow = filters <= (_MOST_FILTERS_OF_FEW_CHANNELS if channels <= FEW_CHANNELS else _MOST_FILTERS)
-        has_patches = window.taps != 1 or operation.groups > 1
-        return is_dense and is_narrow and has_patches and 0 < math.prod(kernel) * channels * filters <= _MOST_WEIGHTS
+        is_head = filters <= FEW_CHANNELS and extents.nominal(extents.product(window.output)) >= _FEWEST_HEAD_PIXELS
+        gains = window.taps != 1 or operation.groups > 1 or is_head  # other pointwise layers gather nothing
+        return is_dense and is_narrow and gains and 0 < math.prod(kernel) * channels * filters <= _MOST_WEIGHTS
 
     @property
     def unfold(self) -> Unfold:

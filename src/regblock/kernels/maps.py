@@ -26,7 +26,7 @@ def map_elements(shape: tuple[Index, ...], formula: Formula, destination: Stride
     """`destination[position] = formula(position)`. Long rows are split too, when there are few of them."""
     rows, size = size_of(shape[:-1]), size_of(shape)
     tasks = task_count(size * len(formula.program.instructions), size)
-    if _has_short_rows(shape, formula):
+    if has_short_rows(shape, formula):
         lines = (*shape[:-2], ceiling_divide(shape[-2], _COLUMN_UNIT))
         tasks = minimum(tasks, size_of(lines))
         return parallel(tasks, 0, _map_short_rows, tasks, lines, shape[-2:], formula, destination)
@@ -35,7 +35,7 @@ def map_elements(shape: tuple[Index, ...], formula: Formula, destination: Stride
     parallel(row_parts * column_parts, 0, _map_part, row_parts, column_parts, shape, formula, destination)
 
 
-def _has_short_rows(shape: tuple[Index, ...], formula: Formula) -> bool:
+def has_short_rows(shape: tuple[Index, ...], formula: Formula) -> bool:
     """Whether it only moves a few elements a row, which scalars do sooner than part of a vector of fixed length."""
     steps, is_fixed = formula.program.instructions, machine().lanes(formula.program.widest).static_count is not None
     moves = all(each.function in ("operand", "take", "literal") or not each.dtype.is_float for each in steps)

@@ -10,6 +10,7 @@ from regblock.lang import (
     Index,
     Literal,
     Pointer,
+    Ramp,
     Running,
     Span,
     Value,
@@ -98,17 +99,26 @@ def _reduce_some_columns(
     dtype, lanes = destination.pointer.dtype.arithmetic, machine().lanes(formula.program.widest)
     identity, count = splat(Literal(Running.identity(operation, dtype), dtype), Span(lanes)), size_of(reduced)
     stretches, totals = scratch.cast(dtype), scratch.cast(dtype) + _COLUMN_BLOCK
+
+    def reduced_from(first: Index, column: Ramp) -> Value:
+        part = Variable(identity)
+        with positions(reduced, first, minimum(count - first, _STREAMED_ROWS)) as inner:
+            value = splat(formula.evaluate((*row, column + start, *inner)), column.span)
+            part.set(elementwise.apply(operation, dtype, [part.get(), value]))
+        return part.get()
+
     with positions(blocks, *share(task, tasks, size_of(blocks))) as (*row, block):
         start = block * columns[1]
         width = minimum(columns[0] - start, columns[1])
+        if isinstance(count, int) and count <= _STREAMED_ROWS:
+            with strips(width, lanes) as column:
+                destination[(*row, column + start)] = reduced_from(0, column)
+            return
         with strips(width, lanes) as column:
             stretches[column] = totals[column] = identity
         with loop(0, maximum(count, 1), _STREAMED_ROWS) as first, strips(width, lanes) as column:
-            part, end = Variable(identity), first + _STREAMED_ROWS
-            with positions(reduced, first, minimum(count - first, _STREAMED_ROWS)) as inner:
-                value = splat(formula.evaluate((*row, column + start, *inner)), column.span)
-                part.set(elementwise.apply(operation, dtype, [part.get(), value]))
-            stretch = elementwise.apply(operation, dtype, [stretches[column], part.get()])
+            end, part = first + _STREAMED_ROWS, reduced_from(first, column)
+            stretch = elementwise.apply(operation, dtype, [stretches[column], part])
             with when((end >= count) | equal(end % _COLUMN_STRETCH, 0)):
                 total = elementwise.apply(operation, dtype, [totals[column], stretch])
                 destination[(*row, column + start)] = totals[column] = total

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from regblock.dtypes import DType
+from regblock.kernels.maps import has_short_rows, map_elements
 from regblock.kernels.operands import Formula, Strided
 from regblock.kernels.pack import transpose_four
 from regblock.kernels.partition import positions, share, size_of, task_count
@@ -58,6 +59,8 @@ def _transpose(rows: Index, columns: Index, source: Strided, destination: Stride
 @kernel
 def map_transposed(shape: tuple[Index, ...], crossing: tuple[int, ...], formula: Formula, destination: Strided) -> None:
     """As `map_elements`. The `crossing` operands are contiguous along the last axis but one."""
+    if has_short_rows(shape, formula):
+        return map_elements(shape, formula, destination)
     blocks = (*shape[:-2], ceiling_divide(shape[-2], _ROWS), ceiling_divide(shape[-1], _COLUMNS))
     tasks = task_count(size_of(shape) * (2 + len(formula.program.instructions)), size_of(blocks))
     parallel(tasks, len(crossing) * _BLOCK_BYTES, _map_blocks, tasks, blocks, shape, crossing, formula, destination)

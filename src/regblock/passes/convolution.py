@@ -1,5 +1,6 @@
 """Readies convolutions for their kernels: takes in the zero padding before them and the factors after them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,16 +13,31 @@ from regblock.graph.core import Graph, Tensor, consumers, in_order, make
 from regblock.graph.movement import Pad, View
 from regblock.graph.rewrite import either_order, number, rebuild, rewrite
 from regblock.graph.sources import Constant, constant
-from regblock.graph.windows import Convolution, Pool, channels_first, channels_last
+from regblock.graph.windows import Convolution, Pool, Window, channels_first, channels_last
 from regblock.passes.group_norms import normalize_in_place
 from regblock.passes.winograd import minimal_filtering
+from regblock.shapes import extents
 
 
 def prepare(graph: Graph, optimistic: bool, skips_zeros: bool) -> Graph:
     if not any(isinstance(tensor.operation, Convolution | Pool) for tensor in in_order(graph.roots)):
         return graph
-    rules = absorb_padding, repeat_channels, normalize_in_place, partial(minimal_filtering, skips_zeros)
+    rules = separate_pool, absorb_padding, repeat_channels, normalize_in_place, partial(minimal_filtering, skips_zeros)
     return rewrite(fold_factors(graph, optimistic), *rules, optimistic=optimistic)
+
+
+def separate_pool(tensor: Tensor) -> Tensor | None:
+    """Large windows that overlap almost wholly are pooled one axis at a time."""
+    if not isinstance(pool := tensor.operation, Pool) or set(pool.window.strides) != {1} or not tensor.dtype.is_float:
+        return None
+    window, result = pool.window, tensor.inputs[0]
+    if not (kernel := extents.static(window.kernel)) or math.prod(kernel) <= 2 * sum(kernel):
+        return None
+    for axis in reversed(range(window.rank)):
+        still = vars(Window.pointwise(result.shape[1:-1]))
+        fields = {name: build.with_extent(others, axis, getattr(window, name)[axis]) for name, others in still.items()}
+        result = make(Pool(pool.function, Window(**fields)), result)
+    return result
 
 
 def absorb_padding(tensor: Tensor) -> Tensor | None:

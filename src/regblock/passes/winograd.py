@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from regblock.decisions import chose
 from regblock.dtypes import Array, DType
+from regblock.graph import build
 from regblock.graph.core import Tensor, constraints, make
 from regblock.graph.layout import Convert, PanelLayout
 from regblock.graph.sources import Constant, constant
-from regblock.graph.windows import Convolution, Window, WinogradConvolution
+from regblock.graph.windows import FEW_CHANNELS, Convolution, Window, WinogradConvolution
 from regblock.passes.zeros import may_skip_zeros
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent
@@ -21,7 +23,7 @@ from regblock.toom_cook import POINT_COUNTS, Filtering
 # Costs, in multiply-adds: of one element in one pass of a transform, of one element of a patch that is gathered or
 # read from a band, and of fetching one weight from memory.
 _TRANSFORM_COST, _STAGING_COST, _BAND_COST, _FETCH_COST = 7, 4, 1, 8
-_FEWEST_LANES = 4
+_FEWEST_LANES, _FEWEST_TRANSFORMED = 4, 16  # fewer filters in a product, or channels in a transform, take as long
 _REQUIRED_GAIN = 1.15
 _SPARSE_SHARE = 0.6  # of a direct convolution's time that is left when it skips the zeros of a ReLU
 # Rounding errors multiply across axes. With at most this many points, they stay near 1e-5 of the largest output.
@@ -43,6 +45,9 @@ def minimal_filtering(skips_zeros: bool, tensor: Tensor) -> Tensor | None:
     share = _SPARSE_SHARE if skips_zeros and operation.groups == 1 and may_skip_zeros(x, array) else 1
     staging = _BAND_COST if Convolution.is_direct(tensor) else _STAGING_COST
     sizes = array.shape[-2], array.shape[-1] // operation.groups
+    if operation.groups == 1 and sizes[0] <= FEW_CHANNELS and set(window.dilations) == {1} and max(window.strides) == 2:
+        (x, window, array), taps = _phases_as_channels(x, window, array), array.size
+        share, sizes = share * taps / max(array.size, 1), array.shape[-2:]
     filterings = choose(window, x.shape[0], *sizes, direct_share=share, staging=staging) if array.size else None
     if filterings is None:
         return None
@@ -50,6 +55,23 @@ def minimal_filtering(skips_zeros: bool, tensor: Tensor) -> Tensor | None:
     groups = [transformed_weights(each, filterings, window.strides) for each in np.split(array, operation.groups, -1)]
     packed = make(Convert(PanelLayout()), constant(np.concatenate(groups) if len(groups) > 1 else groups[0]))
     return make(WinogradConvolution(window, filterings, operation.groups), x, packed)
+
+
+def _phases_as_channels(x: Tensor, window: Window, weights: Array) -> tuple[Tensor, Window, Array]:
+    """The same convolution with a stride of 1. Transforms run along the channels, and a first layer has too few."""
+    rank, (*kernel, channels, filters) = window.rank, weights.shape
+    splits = [(-(-taps // stride), stride) for taps, stride in zip(kernel, window.strides, strict=True)]
+    short = tuple(taps for taps, _ in splits)
+    image = tuple(outputs + taps - 1 for outputs, taps in zip(window.output, short, strict=True))
+    blocks = replace(window, kernel=window.strides, output=image).patches(x, 0)
+    added = [(0, math.prod(split) - taps) for split, taps in zip(splits, kernel, strict=True)]
+    parts = np.pad(weights, [*added, (0, 0), (0, 0)]).reshape(*itertools.chain(*splits), channels, filters)
+    depth = math.prod(window.strides) * channels
+    return (
+        build.reshape(blocks, (x.shape[0], *image, depth)),
+        replace(Window.pointwise(window.output), kernel=short),
+        np.moveaxis(parts, range(0, 2 * rank, 2), range(rank)).reshape(*short, depth, filters),
+    )
 
 
 def _candidates(taps: int, stride: int) -> Iterator[Filtering]:
@@ -87,7 +109,8 @@ def choose(
         tiles = images * math.prod(-(-side // (each.outputs * gap)) * gap for each, side, _, gap in axes)
         depth = channels * math.prod(each.segments * each.phases(stride) for each, _, stride, _ in axes)
         passes = sum(each.points > 1 for each in filterings)
-        transforms = tiles * (depth + filters) * max(passes, 1.5) * _TRANSFORM_COST
+        transformed = depth * max(_FEWEST_TRANSFORMED / channels, 1) + filters
+        transforms = tiles * transformed * max(passes, 1.5) * _TRANSFORM_COST
         return math.prod(each.points for each in filterings) * (product_cost(tiles, depth) + transforms)
 
     def is_allowed(filterings: Sequence[Filtering]) -> bool:

@@ -13,6 +13,7 @@ from regblock.lower.lowering import Lowering, lowers
 from regblock.lower.order import keeps_innermost, order_of, permutation, reading_order
 from regblock.lower.plan import Buffer, Stored
 from regblock.shapes import strides
+from regblock.shapes.extents import nominal
 from regblock.shapes.polynomial import Extent, Shape
 
 _INDEX_ARITHMETIC_COST = 8  # up to which an expression that reads no memory is recomputed for each repeat
@@ -140,6 +141,8 @@ def _reduce(lowering: Lowering, tensor: Tensor, operation: Reduce) -> Lazy:
         read = (operand for operand in merged.operands if operand.buffer or merged.gathers)
         return sum(operand.strides[axis] == 1 for operand in read if operand.shape[axis] != 1)
 
-    kernel = reduce_columns if unit_strides(len(kept) - 1) > unit_strides(-1) else reduce_rows
+    across, along = unit_strides(len(kept) - 1), unit_strides(-1)
+    is_sliding = 0 < across == along and nominal(reduced[-1]) < nominal(kept[-1])  # a window over adjacent elements
+    kernel = reduce_columns if across > along or is_sliding else reduce_rows
     lowering.step((*lazy.origins, tensor.origin), kernel, operation.function, kept, reduced, merged, result)
     return Lazy.of(Stored.filling(result.buffer, tensor.shape))
