@@ -28,8 +28,8 @@ def assert_rows_close(actual, expected):
 
 @on_targets("neon", ("rvv", hostile_rvv(256), "rvv256"), "z14")
 def test_on_other_vector_units(device):
-    weights, x = in_sixteen_bits(noise(412, 780))[0], noise(251, 412)
-    run = compiled(device, products(weights), spec(("m", 412)))
+    weights, x = in_sixteen_bits(noise(412, 920))[0], noise(251, 412)
+    run = compiled(device, products(weights), spec(("m", 412)), threads=2)  # which share a group of panels
     (whole,), (few,) = run(x), run(x[:8])
     assert_rows_close(whole, x.astype(float) @ weights)
     assert not np.array_equal(whole[:8], few), "the plain method was taken"

@@ -30,6 +30,7 @@ from regblock.lang import (
     local,
     loop,
     machine,
+    maximum,
     minimum,
     parallel,
     round_up,
@@ -61,7 +62,7 @@ def strassen_gemm(
         parts, depth_block, refused = (numbers[0], numbers[1]), numbers[2], numbers + 3
         with when(equal(refused[0], 0)):
             height = ceiling_divide(ceiling_divide(rows, _row_unit(tile)), parts[0]) * _row_unit(tile)
-            width = select(depth_block < depth, ceiling_divide(covered // unit, parts[1]), 1) * unit
+            width = select(depth_block < depth, ceiling_divide(covered // unit, parts[1]) + 1, 1) * unit
             blocks = Blocks(height, width, depth_block, unit)
             scratch = sum(_scratch_sizes(tile, blocks, left)) * DType.float32.size
             arguments = tile, (rows, depth, covered), parts, blocks, left, right.source.pointer, sink, refused
@@ -95,14 +96,15 @@ def _plan(tile: Tile, is_narrow: bool, rows: Index, depth: Index, columns: Index
     block_rows = ceiling_divide(rows, fewest)
     depth_block = balanced(depth, minimum(area // block_rows, _MOST_DEPTH), PARTS * tile.unroll)
     fewest_columns = select(depth_block < depth, ceiling_divide(columns, room // 2 // block_rows), 1)
+    panels = columns // tile.panel_width
     sides = (
         Side(ceiling_divide(rows, row_unit), row_unit, fewest, (_LEFT_STORES + 2 * tile.packs_left) * store),
-        Side(columns // unit, unit, minimum(fewest_columns, columns // unit), _RIGHT_STORES * store),
+        Side(panels, tile.panel_width, minimum(fewest_columns, panels), _RIGHT_STORES * store),
     )
     parts = choose_grid(threads, 1, *sides)
     height, width = (side.longest(count) for side, count in zip(sides, parts, strict=True))
     products = height * width * (_PERCENTAGE + 100 * _RESULT_STORES * store // depth_block) // 100
-    task = products + height * sides[0].staging + width * sides[1].staging
+    task = products + height * sides[0].staging + round_up(width, unit) * sides[1].staging
     plain = (rows + is_narrow * store) * columns // threads + height + width
     numbers[0], numbers[1], numbers[2] = *parts, depth_block
     numbers[3] = select(task * ceiling_divide(parts[0] * parts[1], threads) < plain, 0, 1)
@@ -129,20 +131,28 @@ def _multiply_block(
     all_rows, all_depth, all_columns = shape
     width, unit = tile.panel_width, blocks.group
     row, rows = share(task // parts[1], parts[0], all_rows, _row_unit(tile))
-    first, columns = share(task % parts[1], parts[1], all_columns, unit)
+    first, panels = share(task % parts[1], parts[1], all_columns // width)
     starts = accumulate(_scratch_sizes(tile, blocks, left)[:-1], initial=0)
     gathered, all_sums, *areas = (scratch.cast(DType.float32) + start for start in starts)
-    matrix = Panels(weights, dynamic(all_depth * width), width).at(0, first // width)
+    matrix, start, end = Panels(weights, dynamic(all_depth * width), width), first // PARTS * PARTS, first + panels
     with loop(0, all_depth, blocks.depth) as k:
         depth = minimum(all_depth - k, blocks.depth)
-        is_last, work = k + depth >= all_depth, Workspace(ceiling_divide(rows, PARTS), depth // PARTS, *areas)
+        is_last, work = k + depth >= all_depth, Workspace.of(tile, ceiling_divide(rows, PARTS), depth // PARTS, areas)
         with tally.converting(rows * depth * 49 // PARTS**2 * DType.float32.size):
             staged = left.stage(_unpacked(), (row, k), rows, depth, gathered)
             stage_left_operands(tile, rows, Strided(staged.pointer, (dynamic(staged.stride), 1)), work, refused)
-        with loop(0, select(refused[0] > 0, 0, columns), unit) as column:
-            has_next = column + unit < columns
-            following = matrix.at(select(has_next | is_last, k, k + depth), select(has_next, column + unit, 0) // width)
-            sums = all_sums + select(blocks.depth < all_depth, column * blocks.rows, 0)
-            multiply_group(tile, work, matrix.at(k, column // width), following, sums, k > 0)
+        with loop(start, select(refused[0] > 0, start, end), PARTS) as panel:
+            top, bottom = (_rows_above(tile, work.height, each - panel) for each in (first, end))
+            has_next = panel + PARTS < end
+            following = matrix.at(select(has_next | is_last, k, k + depth), select(has_next, panel + PARTS, start))
+            sums = all_sums + select(blocks.depth < all_depth, (panel - start) * width * blocks.rows, 0)
+            with when(top < bottom):
+                multiply_group(tile, work.lower(top, bottom - top), matrix.at(k, panel), following, sums, k > 0)
             with when(is_last):
-                finish_sums(rows, unit, Strided(sums, (unit, 1)), sink.at((row, first + column), 2))
+                here = sink.at((row + PARTS * top, panel * width), 2)
+                finish_sums(minimum(PARTS * bottom, rows) - PARTS * top, unit, Strided(sums, (unit, 1)), here)
+
+
+def _rows_above(tile: Tile, height: Index, panels: Index) -> Index:
+    """Tasks that share a group each multiply all of its panels, by a share of the rows. This is that of `panels`."""
+    return minimum(round_up(height * maximum(panels, 0) // PARTS, tile.rows if tile.packs_left else 1), height)

@@ -8,8 +8,8 @@ The method adds rows to their neighbours, so each is first scaled by a power of 
 is then relative to its own size.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from regblock.dtypes import DType
 from regblock.kernels.block import edge_height, whole_rows_of
@@ -70,17 +70,27 @@ _GAP = CACHE_LINE // DType.float32.size
 class Workspace:
     """For a block of `PARTS * height` rows and `PARTS * depth` of K, and one group of `PARTS` panels at a time.
 
-    `left` has 49 operands; `unpacked`, `right` and `products` have seven; and the last two a number for each row.
+    `left` has 49 operands, `spacing` apart; `unpacked`, `right` and `products` have seven; and the last two a number
+    for each row.
     """
 
     height: Index
     depth: Index
+    spacing: Index
     left: Pointer
     unpacked: Pointer
     right: Pointer
     products: Pointer
     scales: Pointer
     unscales: Pointer
+
+    @staticmethod
+    def of(tile: Tile, height: Index, depth: Index, areas: Sequence[Pointer]) -> "Workspace":
+        return Workspace(height, depth, _row_spacing(tile, height, depth), *areas)
+
+    def lower(self, top: Index, height: Index) -> "Workspace":
+        """For multiplying only some of the rows that were staged."""
+        return replace(self, height=height, left=self.left + top * self.depth, unscales=self.unscales + PARTS * top)
 
 
 def _spacing(count: Index) -> Index:
@@ -125,12 +135,12 @@ def stage_left_operands(tile: Tile, rows: Index, source: Strided, work: Workspac
             refused[0] = 1
         work.scales[row] = select(bits > 0, reinterpret((254 - exponent) << 23, DType.float32), 0.0)
         work.unscales[row] = select(bits > 0, reinterpret(exponent << 23, DType.float32), 0.0)
-    spacing = _row_spacing(tile, work.height, work.depth)
+    spacing = work.spacing
     for outer, terms in enumerate(_LEFT):
         places = tuple((dynamic(2 * row), 2 * column * work.depth) for _, row, column in terms)
         signs = tuple(Literal(sign, DType.float32) for sign, _, _ in terms)
         operands = work.left + outer * _COUNT * spacing
-        _mix_rows(rows, source, work, signs, places, work.unpacked if tile.packs_left else operands, spacing)
+        _mix_rows(rows, source, work, signs, places, work.unpacked if tile.packs_left else operands)
         if tile.packs_left:
             with loop(0, _COUNT * spacing, spacing) as start:
                 mixed = Strided(work.unpacked + start, (work.depth, 1))
@@ -145,7 +155,6 @@ def _mix_rows(
     signs: tuple[Value, ...],
     places: tuple[tuple[Index, Index], ...],
     destination: Pointer,
-    spacing: Index,
 ) -> None:
     with loop(0, work.height) as row:
         terms: list[list[tuple[Value, Pointer]]] = [[], []]
@@ -159,7 +168,7 @@ def _mix_rows(
                 (scale, value), *rest = ((scale, start[k + step * work.depth]) for scale, start in terms[half])
                 quarters[half, step] = multiply_add(*rest[0], scale * value) if rest else scale * value
             for inner, value in enumerate(_inner_operands(_LEFT, quarters)):
-                destination[k + (inner * spacing + row * work.depth)] = value
+                destination[k + (inner * work.spacing + row * work.depth)] = value
 
 
 @shared_kernel
@@ -179,7 +188,7 @@ def multiply_group(
             _mix_panels(tile, depth, sources, panels.panel_stride, work.right)
         ahead = following.at(0, min(outer // 2, PARTS - 1)).pointer + outer % 2 * 2 * depth * width
         count = (2 if outer < _COUNT - 1 else PARTS) * depth * width
-        _seven_products(tile, work, work.left + outer * _COUNT * _row_spacing(tile, height, depth), ahead, count)
+        _seven_products(tile, work, work.left + outer * _COUNT * work.spacing, ahead, count)
         targets = tuple(
             _Target(
                 sums + 2 * (row * PARTS + panel) * width,
@@ -233,7 +242,7 @@ def _seven_products(tile: Tile, work: Workspace, left: Pointer, ahead: Pointer, 
             upcoming.set(upcoming.get() + line)
 
     with loop(0, _COUNT) as inner:
-        rows = Rows(left + inner * _row_spacing(tile, height, depth), depth)
+        rows = Rows(left + inner * work.spacing, depth)
         factors = Factors(depth, rows, Panels(work.right + inner * _spacing(depth * width), 0, width))
         sums = Strided(work.products + inner * _row_spacing(tile, height, width), (width, 1))
         with loop(0, whole_rows, tile.rows) as row:
