@@ -1,5 +1,6 @@
 """A folder built for this machine: from its `run` program, from Python and from C."""
 
+import ctypes
 import json
 import os
 import pickle
@@ -23,7 +24,7 @@ from regblock.toolchain import clang
 from regblock.toolchain.architectures import host
 from tests.support.commands import regblock_command
 from tests.support.folders import SMALL, run_folder, small_feed
-from tests.support.graphs import assert_close, noise
+from tests.support.graphs import assert_close, misaligned, noise
 from tests.support.models import model, reference
 
 PRODUCT = "(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }"
@@ -86,6 +87,21 @@ def test_python_needs_only_numpy(folder, tmp_path):
     subprocess.run([sys.executable, "-S", "-c", script], check=True, cwd=tmp_path, env=environment)
     assert_close(np.load(tmp_path / "y.npy"), reference(SMALL, small_feed(shifts=1))[0])
     assert not (tmp_path / "cache").exists()
+
+
+def test_c_callers_may_give_misaligned_inputs(original):
+    """A RegblockTensor is an address and 32 extents."""
+    library, feed = ctypes.CDLL(original / "libmodel.so"), small_feed()
+    library.regblock_model_open.restype = address = ctypes.c_void_p
+    opened = address(library.regblock_model_open(bytes(original), None, 1, None))
+    arrays, inputs, outputs = [*map(misaligned, feed.values())], np.zeros((3, 33), int), np.zeros((2, 33), int)
+    for tensor, array in zip(inputs, arrays, strict=True):
+        tensor[: 1 + array.ndim] = array.ctypes.data, *array.shape
+    assert library.regblock_model_run(opened, inputs.ctypes, outputs.ctypes, None) == 0
+    for (data, *shape), expected in zip(outputs[:, :3].tolist(), reference(SMALL, feed), strict=True):
+        assert_close(np.frombuffer(ctypes.string_at(data, expected.nbytes), np.float32).reshape(shape), expected)
+        library.regblock_model_free(address(data))
+    library.regblock_model_close(opened)
 
 
 def test_the_c_example(folder, tmp_path):
