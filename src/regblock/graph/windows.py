@@ -9,7 +9,7 @@ from regblock.graph import build
 from regblock.graph.arithmetic import Contract, Map
 from regblock.graph.core import Composite, Operation, Tensor, make
 from regblock.graph.layout import Layout
-from regblock.graph.movement import Concat, Pad, View
+from regblock.graph.movement import Concat, Pad, Reshape, View
 from regblock.shapes import extents
 from regblock.shapes.polynomial import Extent, Shape
 from regblock.toom_cook import Filtering
@@ -29,7 +29,7 @@ def channels_first(x: Tensor) -> Tensor:
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether a channels-first tensor will lie channels-last in memory, as those downstream of a window do."""
-    while x.rank > 2 and (isinstance(x.operation, Map | Concat | Pad) or _is_slice(x)):
+    while x.rank > 2 and (isinstance(x.operation, Map | Concat | Pad) or _keeps_channels(x)):
         whole = (each for each in x.inputs if not (isinstance(each.operation, View) and each.operation.repeats))
         if (source := next(whole, None)) is None:
             return False
@@ -37,8 +37,10 @@ def is_channels_last(x: Tensor) -> bool:
     return x.rank > 2 and isinstance(x.operation, View) and x.operation.steps[1][-1:] == (1,)
 
 
-def _is_slice(x: Tensor) -> bool:
-    """Whether it is a view that leaves the channels where they are."""
+def _keeps_channels(x: Tensor) -> bool:
+    """Whether it is a view or a reshape that leaves the channels where they are."""
+    if isinstance(x.operation, Reshape):
+        return x.shape[:2] == x.inputs[0].shape[:2]
     return isinstance(x.operation, View) and x.operation.steps[1] == build.with_extent((0,) * x.rank, 1, 1)
 
 
