@@ -35,11 +35,25 @@ def map_elements(shape: tuple[Index, ...], formula: Formula, destination: Stride
     parallel(row_parts * column_parts, 0, _map_part, row_parts, column_parts, shape, formula, destination)
 
 
-def has_short_rows(shape: tuple[Index, ...], formula: Formula) -> bool:
-    """Whether it only moves a few elements a row, which scalars do sooner than part of a vector of fixed length."""
+def _may_use_scalars(formula: Formula) -> bool:
+    """Whether it only moves elements, on a machine whose partial vectors and gathers take many instructions."""
     steps, is_fixed = formula.program.instructions, machine().lanes(formula.program.widest).static_count is not None
-    moves = all(each.function in ("operand", "take", "literal") or not each.dtype.is_float for each in steps)
-    return is_fixed and moves and len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] <= _SHORT_ROW
+    return is_fixed and all(
+        each.function in ("operand", "take", "literal") or not each.dtype.is_float for each in steps
+    )
+
+
+def has_short_rows(shape: tuple[Index, ...], formula: Formula) -> bool:
+    """Whether it moves so few elements a row that scalars are quicker."""
+    return len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] <= _SHORT_ROW and _may_use_scalars(formula)
+
+
+def _checks_each_index(formula: Formula) -> bool:
+    """Whether it gathers a row by indices that it must check, after which vectors would only be taken apart."""
+    functions = {each.function for each in formula.program.instructions}
+    steps = (each.strides[-1] for each in formula.operands if isinstance(each, Strided))
+    varies = any(not isinstance(step, int) or step != 0 for step in steps)
+    return {"take", "checked_index"} <= functions and varies and _may_use_scalars(formula)
 
 
 def _map_short_rows(
@@ -73,7 +87,8 @@ def _map_part(
     first_column, columns = share(task % column_parts, column_parts, shape[-1], _COLUMN_UNIT)
     with positions(shape[:-1], first_row, rows) as row:
         source, target = formula.at((*row, first_column), 1), destination.at((*row, first_column), 1)
-        with strips(columns, machine().lanes(formula.program.widest)) as column:
+        lanes = machine().lanes(formula.program.widest)
+        with loop(0, columns) if _checks_each_index(formula) else strips(columns, lanes) as column:
             target[column,] = source.evaluate((column,))
 
 

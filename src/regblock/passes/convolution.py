@@ -34,9 +34,14 @@ def separate_pool(tensor: Tensor) -> Tensor | None:
     if not (kernel := extents.static(window.kernel)) or math.prod(kernel) <= 2 * sum(kernel):
         return None
     for axis in reversed(range(window.rank)):
-        still = vars(Window.pointwise(result.shape[1:-1]))
-        fields = {name: build.with_extent(others, axis, getattr(window, name)[axis]) for name, others in still.items()}
-        result = make(Pool(pool.function, Window(**fields)), result)
+        still = Window.pointwise(result.shape[1:-1])
+        along_one = replace(
+            window,
+            kernel=build.with_extent(still.kernel, axis, kernel[axis]),
+            before=build.with_extent(still.before, axis, window.before[axis]),
+            output=build.with_extent(still.output, axis, window.output[axis]),
+        )
+        result = make(Pool(pool.function, along_one), result)
     return result
 
 
