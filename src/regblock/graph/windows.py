@@ -15,7 +15,7 @@ from regblock.shapes.polynomial import Extent, Shape
 from regblock.toom_cook import Filtering
 
 # The limits of a direct convolution, for one group. Each of its tasks copies the weights.
-FEW_CHANNELS, _FEWEST_HEAD_PIXELS = 4, 64
+FEW_CHANNELS, _FEW_PIXELS, _FEWEST_LINES, _TYPICAL_SIDE = 4, 64, 4, 1024
 _MOST_FILTERS, _MOST_FILTERS_OF_FEW_CHANNELS, _MOST_WEIGHTS = 48, 128, 2**15
 
 
@@ -150,7 +150,8 @@ class Convolution(Composite):
     def is_direct(tensor: Tensor) -> bool:
         """Whether it has so few filters or channels in a group that gathering its patches would not be repaid.
 
-        It is then better to copy all that the windows span, provided that they use most of it.
+        It is then better to copy all that the windows span, provided that they use most of it. Threads share the first
+        axis alone, so a wide image must have several lines.
         """
         operation, shape = tensor.operation, extents.static(tensor.inputs[1].shape)
         assert isinstance(operation, Convolution)
@@ -160,7 +161,10 @@ class Convolution(Composite):
         filters, axes = all_filters // operation.groups, zip(kernel, window.strides, window.dilations, strict=True)
         is_dense = all(stride <= (taps - 1) * dilation + 1 <= 2 * taps for taps, stride, dilation in axes)
         is_narrow = filters <= (_MOST_FILTERS_OF_FEW_CHANNELS if channels <= FEW_CHANNELS else _MOST_FILTERS)
-        is_head = filters <= FEW_CHANNELS and extents.nominal(extents.product(window.output)) >= _FEWEST_HEAD_PIXELS
+        lines, *others = (extents.nominal(each, _TYPICAL_SIDE) for each in window.output)
+        if lines < _FEWEST_LINES and math.prod(others) > _FEW_PIXELS:
+            return False
+        is_head = filters <= FEW_CHANNELS and lines * math.prod(others) >= _FEW_PIXELS
         gains = window.taps != 1 or operation.groups > 1 or is_head  # other pointwise layers gather nothing
         return is_dense and is_narrow and gains and 0 < math.prod(kernel) * channels * filters <= _MOST_WEIGHTS
 
