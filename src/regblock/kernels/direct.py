@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from regblock.dtypes import DType
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Sink, Strided, offset_of
-from regblock.kernels.partition import positions, share, size_of, task_count
+from regblock.kernels.partition import even_part, positions, share, size_of, task_count
 from regblock.kernels.windows import Axis, Stretch, copy_padded
 from regblock.lang import (
     Index,
@@ -44,7 +44,7 @@ from regblock.lang import (
 
 _BAND_CHANNELS = 32
 _LONGEST_UNROLL = 8
-_ONE_VECTOR_ROWS = 8  # enough sums to hide the latency, and few enough addresses to stay in registers
+_MOST_ROWS = 8  # whose addresses stay in registers
 _FINISHED_TILES = 8  # whose sums wait together for the epilogue
 
 
@@ -93,14 +93,15 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 def _tile_for(problem: Problem) -> Tile:
-    """The machine's tile, with the plain instruction. An iteration takes neighbours along a patch's innermost axis."""
+    """The machine's tile, or one that fits the filters better. An iteration takes neighbours in a patch."""
     tile, four = machine().tile(DType.float32), machine().transposing_lanes()
     lanes = four if four and problem.filters <= 4 else tile.instruction.lanes
     innermost = problem.in_memory_order([axis.taps for axis in problem.axes], problem.channels)[-1]
     assert isinstance(innermost, int)
     rows, vectors = tile.rows, tile.vectors
-    if problem.filters <= (lanes.static_count or 0):
-        rows, vectors = _ONE_VECTOR_ROWS, 1
+    if lanes.static_count and (needed := -(-problem.filters // lanes.static_count)) % vectors:
+        vectors, registers = even_part(needed, vectors + 1), machine().registers
+        rows = min((registers.count - 1 - (not registers.fuses)) // vectors - 1, _MOST_ROWS)
     instruction = TileInstruction(DType.float32, lanes)
     return Tile(instruction, rows, vectors, unroll=_largest_divisor(innermost, _LONGEST_UNROLL))
 
