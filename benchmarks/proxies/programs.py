@@ -86,7 +86,7 @@ def our_product(machine: Machine, a: Array, b: Array) -> Profile:
     device = machine.device(emulator := machine.emulator())
     (panels,) = compile_graph(pack_graph(DType.float32), device, optimistic=False).load(device, 1).run(b)
     program = compile_graph(product_graph(DType.float32, 2, True, False, None), device, False).load(device, 1)
-    return emulator.profile(lambda: _check(program.run(a, panels, np.empty((*b.shape, 0), b.dtype))[0], a @ b))
+    return emulator.profile(lambda: _check(program.run(panels, np.empty((*b.shape, 0), b.dtype), a)[0], a @ b))
 
 
 def openblas_product(machine: Machine, a: Array, b: Array) -> Profile:

@@ -95,10 +95,10 @@ def _call_known(a: object, b: object, bias: object, activation: str | None) -> O
         return None
     if not (call := _KNOWN.get((a.ndim, isinstance(b, Packed), bias is not None, activation, a.dtype, b.dtype))):
         return None
-    operands = (a, *b._operands) if isinstance(b, Packed) else (a, b)
+    operands = (*b._operands, a) if isinstance(b, Packed) else (a, b)
     if bias is None:
         if activation is None and isinstance(b, Packed):
-            b._latest = call
+            b._latest = functools.partial(call, *b._operands)
         elif activation is None:
             _latest = call
         return call(*operands)
@@ -120,7 +120,7 @@ def matmul(
     16-bit floats are summed in float32. Bytes give int32, exactly.
     """
     if out is None and bias is None and activation is None:
-        outcome = b._latest(a, *b._operands) if type(b) is Packed else _latest(a, b)
+        outcome = b._latest(a) if type(b) is Packed else _latest(a, b)
         if type(outcome) is list:
             return outcome[0]
     if activation is not None and activation not in ACTIVATIONS:
@@ -177,11 +177,12 @@ def _multiply(a: Array, b: Array | Packed, bias: Array | None, activation: str |
     if len(b.shape) == 2:  # one tall product serves the whole batch
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if isinstance(b, Packed):
-        operands = [a, *b._operands]
+        operands, rows = [*b._operands, a], a.shape[:-1]
     else:
         a, batch = np.atleast_2d(a), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         operands = [np.broadcast_to(each, (*batch, *each.shape[-2:])) if batch else each for each in (a, b)]
-    shape = (*operands[0].shape[:-1], b.shape[-1])
+        rows = operands[0].shape[:-1]
+    shape = (*rows, b.shape[-1])
     options = len(shape), isinstance(b, Packed), bias is not None, activation
     program = _program("product_graph", a.dtype.name, *options, b.dtype.name)
     _KNOWN[(*options, a.dtype, b.dtype)] = program.call

@@ -23,7 +23,7 @@ def multipliers(device, dtype=DType.float32, threads=1):
     pack = loaded(device, pack_graph, dtype, threads=threads, optimistic=False).run
 
     def both(a, b):
-        return plain(a, b) + packed(a, *pack(b), np.empty((*b.shape, 0), b.dtype))
+        return plain(a, b) + packed(*pack(b), np.empty((*b.shape, 0), b.dtype), a)
 
     return both, pack(np.zeros((1, 1), dtype.numpy))[0].shape[-1]
 
@@ -84,7 +84,7 @@ def test_weights_packed_for_another_vector_length_are_refused():
     for packer, user in ((short, long), (long, short)):
         panels = loaded(packer, pack_graph, DType.float32, optimistic=False).run(b)
         with pytest.raises(InputError, match="pack"):
-            product(user, is_packed=True).run(a, *panels, np.empty((5, 200, 0), np.float32))
+            product(user, is_packed=True).run(*panels, np.empty((5, 200, 0), np.float32), a)
         model = loaded(packer, by_constant)
         assert_close(model.run(a)[0], a @ b)
         with pytest.raises(InputError, match="packed for vectors of"):

@@ -65,7 +65,7 @@ def product_graph(
     *,
     products: Sequence[Product] = (),
 ) -> Graph:
-    """Its inputs are `a`; `b`, or what `pack_graph` gave and an empty array of shape (K, N, 0); and a bias.
+    """Its inputs are `a`, `b` and a bias. A packed `b` comes first: what `pack_graph` gave, and an empty (K, N, 0).
 
     The caller has already broadcast them. `dtype` is that of `a`, and of `b` unless `right_type` names another.
     """
@@ -75,7 +75,7 @@ def product_graph(
         inputs = [a := _operand("a", rank, dtype)]
         if is_packed:
             given, result = _by_packed(a, right, products)
-            inputs += given
+            inputs[:0] = given
         else:
             inputs.append(b := _operand("b", rank, right))
             b = build.conform(b, (*a.shape[:-2], *b.shape[-2:]), "the right operand")

@@ -25,10 +25,10 @@ from regblock.lang import (
     index_variable,
     kernel,
     lane_count,
+    leave_kernel,
     loop,
     machine,
     minimum,
-    otherwise,
     padded,
     parallel,
     select,
@@ -68,7 +68,6 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
     width = vectors * lane_count(lanes)
     starts = [vector * lane_count(lanes) for vector in range(vectors)]
     complete = columns // width * width
-    done, done_last = index_variable(0), index_variable(0)  # the rows of complete panels, and of a partial one
     with when(equal(source.strides[1], 1)):
         rows = Strided(source.pointer, (source.strides[0], 1))
         with loop(0, depth, _DEPTH_BLOCK) as top, loop(0, complete, width) as column:
@@ -76,8 +75,12 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
                 for start in starts:
                     lane = whole(lanes) + start
                     destination[lane + column * depth + k * width] = rows[k, lane + column]
-        done.set(depth)
-    four = machine().transposing_lanes()
+        with when(complete < columns), loop(0, depth) as k:
+            for start in starts:
+                value = padded(rows[k, first(columns - complete - start, lanes) + complete + start], 0)
+                destination[whole(lanes) + start + complete * depth + k * width] = value
+        leave_kernel()
+    four, done = machine().transposing_lanes(), index_variable(0)  # the rows that are transposed in blocks
     if four is not None and isinstance(width, int) and width % 4 == 0:
 
         def transpose(column: Index, top: Index, offset: Index, read: Callable[[Index, Value], Value]) -> None:
@@ -91,18 +94,16 @@ def pack(lanes: Lanes, vectors: int, depth: Index, columns: Index, source: Strid
         def inside_or_zero(column: Index, k: Value) -> Value:
             return select(dynamic(column) < columns, inside(minimum(column, columns - 1), k), 0)
 
-        with otherwise(), when(equal(source.strides[0], 1)):
+        with when(equal(source.strides[0], 1)):
             done.set(depth // 4 * 4)
-            done_last.set(done.get())
             with loop(0, complete, width) as column, loop(0, done.get(), 4) as top:
                 for offset in range(0, width, 4):
                     transpose(column, top, offset, inside)
             with when(complete < columns), loop(0, width, 4) as part, loop(0, done.get(), 4) as top:
                 transpose(complete, top, part, inside_or_zero)
-    unfinished = select(done.get() < depth, 0, complete)
-    with loop(unfinished, columns, width) as column, loop(0, width, lane_count(lanes)) as part:
+    with when(done.get() < depth), loop(0, columns, width) as column, loop(0, width, lane_count(lanes)) as part:
         active = first(columns - column - part, lanes)
-        with loop(select(column < complete, done.get(), done_last.get()), depth) as k:
+        with loop(done.get(), depth) as k:
             value = padded(source[k, active + column + part], 0)
             destination[whole(lanes) + column * depth + k * width + part] = value
 

@@ -51,7 +51,7 @@ def product_calls(device: Device, threads: int, shapes: Sequence[Shape], is_pack
     if not is_packed:
         return [functools.partial(multiply.run, a, b) for a, b in pairs]
     pack = compile_graph(pack_graph(DType.float32), device, False).load(device, threads)
-    return [functools.partial(multiply.run, a, *pack.run(b), np.empty((*b.shape, 0), b.dtype)) for a, b in pairs]
+    return [functools.partial(multiply.run, *pack.run(b), np.empty((*b.shape, 0), b.dtype), a) for a, b in pairs]
 
 
 class Products:
