@@ -56,6 +56,7 @@ def test_direct_convolutions(device):
     net.convolution("x", 7, 12, 1, 1, strides=[2, 3])
     net.convolution("x", 35, 12, 3, 4, dilations=[2, 3], pads=[9, 5, 0, 11])
     net.convolution("x", 6, 4, 3, 3, group=3, strides=[2, 1], auto_pad="SAME_LOWER")
+    net.convolution("x", 10, 6, 3, 2, group=2, dilations=[3, 1], pads=[4, 1, 3, 0])
     net.convolution("x", 12, 1, 2, 9, group=12, strides=[1, 2], dilations=[3, 1], pads=[4, 12, 1, 0])
     net.convolution("x", 24, 1, 3, 3, group=12, auto_pad="SAME_UPPER")
     net.convolution(net("Pad", "x", np.int64([0, 0, 2, 0, 0, 0, 1, 3])), 3, 12, 3, 3)
