@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _FUNCTIONS: dict[str, Callable[[Value, float, float], Value]] = {
     "sigmoid": lambda x, alpha, beta: logistic.sigmoid(x),
-    "tanh": lambda x, alpha, beta: math.gate(x, -1),
+    "tanh": lambda x, alpha, beta: math.quick_tanh(x),
     "relu": lambda x, alpha, beta: select(x < 0.0, 0.0, x),
     "affine": lambda x, alpha, beta: x * alpha + beta,
     "leakyrelu": lambda x, alpha, beta: select(x < 0.0, x * alpha, x),

@@ -215,20 +215,12 @@ def sigmoid(x: Value) -> Value:
     return select(x < 0.0, small, 1.0) / (small + 1.0)
 
 
-def gate(x: Value, low: float) -> Value:
-    """The sigmoid that rises from `low` to 1: tanh from -1, or the logistic function from 0.
-
-    Its error is a few units in the last place of 1, however small the result. That serves a recurrent gate, and takes
-    half the operations of the forms above.
-    """
+def quick_tanh(x: Value) -> Value:
+    """It may pass 1 by a few units in the last place, which does a recurrent cell no harm."""
     if x.dtype is not DType.float32:
-        return tanh(x) if low else sigmoid(x)
-    scale = (1 - low) / 2
-    x = clamp(x, -_TANH_LIMIT / scale, _TANH_LIMIT / scale)
-    square = x * x
-    above = polynomial(square, [c * scale ** (2 * power + 2) for power, c in enumerate(_TANH_ABOVE)])
-    below = polynomial(square, [c * scale ** (2 * power) for power, c in enumerate(_TANH_BELOW)])
-    return x * above / below if low else multiply_add(x, above / below, 0.5)
+        return tanh(x)
+    x = clamp(x, -_TANH_LIMIT, _TANH_LIMIT)
+    return x * polynomial(square := x * x, _TANH_ABOVE) / polynomial(square, _TANH_BELOW)
 
 
 def gelu(x: Value) -> Value:
