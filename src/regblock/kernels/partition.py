@@ -12,7 +12,6 @@ from regblock.lang import (
     ceiling_divide,
     equal,
     index_variable,
-    lane_count,
     loop,
     machine,
     maximum,
@@ -70,12 +69,15 @@ def unravel(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def in_long_strips(count: Index, dtype: DType, visit: Callable[[Value], None], is_long: bool = True) -> None:
-    """As `strips`, for a body that is one long chain of operations: several vectors at once hide its latency."""
-    long, lanes = machine().long_lanes(dtype), machine().lanes(dtype)
+    """As `strips`. If the body `is_long`, a chain of dependent operations, more lanes at once hide its latency.
+
+    Where lanes are fixed, short vectors take the rest, since partial ones are slow, above all to load after a store.
+    """
+    lanes = machine().long_lanes(dtype) if is_long else machine().lanes(dtype)
     done: Index = 0
-    if is_long and long != lanes and not (isinstance(count, int) and count < (long.static_count or 0)):
-        done = count // lane_count(long) * lane_count(long)
-        with loop(0, done, lane_count(long)) as start:
+    if (width := lanes.static_count) is not None and lanes != machine().short_lanes(dtype):
+        done, lanes, long = count // width * width, machine().short_lanes(dtype), lanes
+        with loop(0, done, width) as start:
             visit(whole(long) + start)
     with strips(count - done, lanes) as i:
         visit(i + done)
