@@ -26,6 +26,7 @@ from regblock.lang import (
     minimum,
     negation,
     otherwise,
+    round_up,
     select,
     tally,
     when,
@@ -135,8 +136,8 @@ class Packed:
         width = tile.panel_width
         matrix = Panels(self.source.pointer + offset_of(batch, self.source.strides), shape[-2] * width, width)
         panels = matrix.at(k, column // width)
-        is_last = column + columns >= shape[-1]
-        ahead = Ahead.packed(tile, panels.pointer + select(is_last, 0, columns * shape[-2]), panels.panel_stride)
+        step = minimum(round_up(shape[-1], width) - round_up(column + columns, width), columns)  # never past the end
+        ahead = Ahead.packed(tile, panels.pointer + step * shape[-2], panels.panel_stride)
         if self.narrow and tile.rows > 1:
             stored = Panels(panels.pointer, dynamic(panels.panel_stride), width)
             with tally.converting(depth * columns * scratch.dtype.size):
