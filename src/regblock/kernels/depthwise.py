@@ -13,7 +13,7 @@ from regblock.dtypes import DType
 from regblock.kernels import elementwise
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Epilogue, Strided, stored_in
-from regblock.kernels.partition import even_part, positions, share, size_of, task_count
+from regblock.kernels.partition import balanced, positions, share, size_of, task_count
 from regblock.kernels.windows import Axis
 from regblock.lang import (
     Index,
@@ -83,9 +83,9 @@ def depthwise(
     """
     (batch, channels), (*outer, last) = shape, axes
     dtype = (weights or image).pointer.dtype.arithmetic
-    taps = even_part(last.taps, _LIVE_VECTORS // 2) if isinstance(last.taps, int) else 1
+    taps = balanced(last.taps, _LIVE_VECTORS // 2) if isinstance(last.taps, int) else 1
     most = min(_LIVE_VECTORS - taps, _MOST_OUTPUTS)
-    outputs = even_part(last.outputs, most) if isinstance(last.outputs, int) else most
+    outputs = balanced(last.outputs, most) if isinstance(last.outputs, int) else most
     lanes = machine().short_lanes(dtype).static_count
     overlaps = lanes is not None and isinstance(channels, int) and not 0 < channels % _CHANNEL_BLOCK < lanes
     block = _Block(function, outputs, taps, last.stride, last.dilation, overlaps)

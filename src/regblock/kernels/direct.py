@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from regblock.dtypes import DType
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Sink, Strided, offset_of
-from regblock.kernels.partition import even_part, positions, share, size_of, task_count
+from regblock.kernels.partition import balanced, positions, share, size_of, task_count
 from regblock.kernels.windows import Axis, Stretch, copy_padded
 from regblock.lang import (
     Index,
@@ -100,7 +100,7 @@ def _tile_for(problem: Problem) -> Tile:
     assert isinstance(innermost, int)
     rows, vectors = tile.rows, tile.vectors
     if lanes.static_count and (needed := -(-problem.filters // lanes.static_count)) % vectors:
-        vectors, registers = even_part(needed, vectors + 1), machine().registers
+        vectors, registers = balanced(needed, vectors + 1), machine().registers
         rows = min((registers.count - 1 - (not registers.fuses)) // vectors - 1, _MOST_ROWS)
     instruction = TileInstruction(DType.float32, lanes)
     return Tile(instruction, rows, vectors, unroll=_largest_divisor(innermost, _LONGEST_UNROLL))

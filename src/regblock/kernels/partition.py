@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import overload
 
 from regblock.dtypes import DType
 from regblock.lang import (
@@ -48,14 +49,13 @@ def share(part: Index, parts: Index, total: Index, unit: Index = 1) -> tuple[Ind
     return start, minimum((part + 1) * units // parts * unit, total) - start
 
 
+@overload
+def balanced(total: int, most: int) -> int: ...
+@overload
+def balanced(total: Index, most: Index, unit: Index = 1) -> Index: ...
 def balanced(total: Index, most: Index, unit: Index = 1) -> Index:
     """The size of the fewest equal blocks, none much above `most`."""
     return round_up(ceiling_divide(maximum(total, 1), maximum(ceiling_divide(total, most), 1)), unit)
-
-
-def even_part(total: int, most: int) -> int:
-    """The size of the fewest equal parts that cover `total`, none above `most`."""
-    return math.ceil(total / math.ceil(total / most)) if total else 1
 
 
 def unravel(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:

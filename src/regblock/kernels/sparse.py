@@ -12,7 +12,7 @@ from regblock.kernels.gemm import gemm
 from regblock.kernels.microkernel import finish_sums
 from regblock.kernels.operands import Sink, Strided, stored_in
 from regblock.kernels.pack import Panels
-from regblock.kernels.partition import even_part, share, size_of, task_count, unravel
+from regblock.kernels.partition import balanced, share, size_of, task_count, unravel
 from regblock.kernels.sparse_slices import SLICE, mark, own_slice, shared_slice
 from regblock.kernels.staging import Left, Packed
 from regblock.lang import (
@@ -72,8 +72,8 @@ def sparse_gemm(
 
 def _group_of(panels: int, tile: Tile) -> int:
     """A larger group than usual crowds level 1, but that costs less than panels that two groups both multiply."""
-    usual = even_part(panels, _ACCUMULATORS // tile.vectors)
-    larger = even_part(panels, _MOST_ACCUMULATORS // tile.vectors)
+    usual = balanced(panels, _ACCUMULATORS // tile.vectors)
+    larger = balanced(panels, _MOST_ACCUMULATORS // tile.vectors)
     return larger if -panels % larger < -panels % usual else usual
 
 

@@ -113,6 +113,10 @@ class Tile(Static):
         return f"{self.rows}x{vectors * lanes if lanes else f'{vectors}VL'}"
 
     @property
+    def uses_matrix_unit(self) -> bool:
+        return self.instruction.rows > 1
+
+    @property
     def packs_left(self) -> bool:
         return self.instruction.left_rows > 1
 

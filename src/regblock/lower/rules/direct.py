@@ -16,9 +16,8 @@ _MOST_FILTERS_BESIDE_MATRIX_UNIT = 4  # in a group; this kernel doesn't use the 
 
 def _suits(machine: Machine, tensor: Tensor) -> bool:
     assert isinstance(tensor.operation, Convolution)
-    has_matrix_unit = machine.tile(DType.float32).instruction.rows > 1
     filters = extents.nominal(tensor.shape[-1]) // tensor.operation.groups
-    return not has_matrix_unit or filters <= _MOST_FILTERS_BESIDE_MATRIX_UNIT
+    return not machine.tile(DType.float32).uses_matrix_unit or filters <= _MOST_FILTERS_BESIDE_MATRIX_UNIT
 
 
 @lowers(Convolution, when=Convolution.is_direct, suits=_suits)

@@ -87,8 +87,7 @@ def _product_kernel(lowering: Lowering, tensor: Tensor, operation: Contract) -> 
         source = lowering.strided(left)
         shape = strides.coalesce(source.shape, [source.strides])
         return sparse_gemm, shape, source.reshaped(shape)
-    has_matrix_unit = tiles_for(lowering, right)[0].instruction.rows > 1  # which outruns any sums
-    if operation.shortcut == "strassen" and not has_matrix_unit:
+    if operation.shortcut == "strassen" and not tiles_for(lowering, right)[0].uses_matrix_unit:  # it outruns any sums
         chose("Strassen's method", tensor.origin, "its weights are large and even; each request's rows decide")
         return (strassen_gemm,)
     return (gemm,)
